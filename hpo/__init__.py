@@ -1,0 +1,18 @@
+"""hpo trains language models with reinforcement learning, computing each token once."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpo.protocol import DataProto
+
+__all__ = ["DataProto"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # DataProto needs torch, whose import takes seconds that a config error should not wait for.
+    if name == "DataProto":
+        from importlib import import_module
+
+        return import_module("hpo.protocol").DataProto
+    raise AttributeError(f"module 'hpo' has no attribute {name!r}")

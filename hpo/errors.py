@@ -1,0 +1,67 @@
+"""Errors that a user can mend. The command line prints their message alone, with no traceback."""
+
+import difflib
+import importlib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+
+class HpoError(Exception):
+    """A fault whose message names its cause."""
+
+
+class ConfigError(HpoError, ValueError):
+    """A key, value or combination of them that cannot run."""
+
+
+class DataError(HpoError, ValueError):
+    """A data file or row that cannot be used."""
+
+
+class RewardError(HpoError):
+    """Rewards could not be computed."""
+
+
+class EngineError(HpoError):
+    """Generation failed."""
+
+
+class CheckpointError(HpoError):
+    """A checkpoint could not be written or read."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing when none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error`, starting at the first frame that is neither hpo's nor the standard library's."""
+    package, library = str(Path(__file__).parent), sysconfig.get_path("stdlib")
+
+    def is_plumbing(filename: str) -> bool:
+        in_library = filename.startswith(library) and "site-packages" not in filename
+        return in_library or filename.startswith((f"{package}/", "<frozen "))
+
+    frame = error.__traceback__
+    while frame is not None and is_plumbing(frame.tb_frame.f_code.co_filename):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say in one line how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ConfigError(missing_extra(module, extra, purpose)) from None
+
+
+def missing_extra(module: str, extra: str, purpose: str) -> str:
+    return f"{purpose} needs the {module} package. In hpo's folder, run: pip install '.[{extra}]'"
