@@ -1,0 +1,6 @@
+"""The typed configuration, its checks and the plan of a run. Nothing here imports torch."""
+
+from hpo.config.loading import load_config
+from hpo.config.schema import Config
+
+__all__ = ["Config", "load_config"]

@@ -1,0 +1,24 @@
+"""Hydra's command line, for every entry point that trains."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hpo.config.key_reference import key_reference
+from hpo.config.loading import BASE_CONFIG, load_config
+from hpo.config.schema import Config
+
+
+def parse_command_line(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -> Config:
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(
+        description="Train a language model with reinforcement learning.",
+        epilog=key_reference(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="any of the keys below")
+    parser.add_argument("--config-name", "-cn", default=default_config, help="ppo_trainer, quickstart, or your YAML")
+    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", help="the folder of your YAML")
+    options = parser.parse_intermixed_args(arguments)
+    return load_config(options.overrides, options.config_name, options.config_path)

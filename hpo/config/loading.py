@@ -1,0 +1,158 @@
+"""From Hydra's overrides and YAML files to a checked `Config`.
+
+Hydra composes plain dictionaries, and the schema is applied afterwards. That is what lets `+key=value` name an
+existing key, and keeps `+typo=1` from getting through.
+"""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hpo.config import spellings
+from hpo.config.keys import is_under, walk
+from hpo.config.schema import Config
+from hpo.config.validation import validate
+from hpo.errors import ConfigError, did_you_mean
+
+BASE_CONFIG = "ppo_trainer"
+_PRESETS = Path(__file__).with_name("presets")
+_DEFAULTS = {name: value for name, value, _ in walk(Config())}
+_FREE_FORM = [name for name, value in _DEFAULTS.items() if isinstance(value, dict)]
+_FILE_LISTS = ("data.train_files", "data.val_files", "plugins")
+
+
+def load_config(
+    overrides: Sequence[str] = (), config_name: str = BASE_CONFIG, config_path: str | Path | None = None
+) -> Config:
+    """Compose `config_name`, a preset or a YAML file in `config_path`, with `key=value` overrides, and check it."""
+    rewritten, typed_names = _rewrite(overrides)
+    composed = _compose(rewritten, config_name.removesuffix(".yaml"), config_path)
+    config = _apply_schema(_canonical_values(composed, typed_names))
+    validate(config)
+    return config
+
+
+def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
+    """Each override under its canonical name and as Hydra's add-or-replace, and the names that were set."""
+    rewritten, typed = [], dict[str, tuple[str, Any]]()
+    for text in overrides:
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except HydraException as error:
+            reason = str(error).splitlines()[0]
+            raise ConfigError(f"Cannot read {text!r} as key=value: {reason}. Quote special characters.") from None
+        spelt, name = override.key_or_group, spellings.canonical(override.key_or_group)
+        if override.is_sweep_override():
+            raise ConfigError(f"{text!r} has several values. Write a list as [a,b], or quote the text.")
+        if override.is_delete():
+            rewritten.append(text.replace(spelt, name, 1))
+            continue
+        earlier_spelling, earlier_value = typed.get(name, (spelt, None))
+        if earlier_spelling != spelt and earlier_value != override.value():
+            raise ConfigError(f"{earlier_spelling} and {spelt} are one key, and were given different values.")
+        typed[name] = spelt, override.value()
+        rewritten.append(f"{'' if is_under(name, 'hydra') else '++'}{name}={text.partition('=')[2]}")
+    return rewritten, set(typed)
+
+
+def _compose(overrides: list[str], config_name: str, config_path: str | Path | None) -> dict[str, Any]:
+    folder = None if config_path is None else Path(config_path).expanduser().resolve()
+    if folder and not folder.is_dir():
+        raise ConfigError(f"--config-path {config_path}: no such folder")
+    own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
+    presets = {path.stem: OmegaConf.load(path) for path in _PRESETS.glob("*.yaml")}
+    store = ConfigStore.instance()  # Searched from any folder, so a user's YAML can extend what is in it.
+    for name, node in {BASE_CONFIG: OmegaConf.create(asdict(Config())), **presets}.items():
+        store.store(name=name, node=node)
+        if name in own_names:  # Hydra would take ours for a schema of the user's file.
+            del store.repo[f"{name}.yaml"]
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
+            tree: Any = OmegaConf.to_container(compose(config_name, overrides), resolve=True, throw_on_missing=True)
+    except MissingConfigException as error:
+        known = sorted({BASE_CONFIG, *presets, *own_names})
+        raise ConfigError(f"There is no config called {error.missing_cfg_file}. Known: {', '.join(known)}") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except (HydraException, yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"Cannot compose the configuration: {error}") from None
+    return tree
+
+
+def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for part, value in tree.items():
+        name = f"{prefix}{part}"
+        if isinstance(value, dict) and spellings.canonical(name) not in _DEFAULTS:
+            yield from _leaves(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _canonical_values(tree: dict[str, Any], typed_names: set[str]) -> dict[str, Any]:
+    """The values by canonical name. An alias in a YAML file beats the default, and the command line beats both."""
+    leaves = dict(_leaves(tree))
+    values = {name: value for name, value in leaves.items() if name in _DEFAULTS}
+    unknown = []
+    for spelt in leaves.keys() - values.keys():
+        name, value = spellings.canonical(spelt), leaves[spelt]
+        if name not in _DEFAULTS:
+            unknown.append(_describe_unknown(name))
+        elif name in _FREE_FORM and isinstance(value, dict):
+            values[name] = value | (values.get(name) or {})
+        elif name not in typed_names:
+            values[name] = value
+    if unknown:
+        raise ConfigError("\n".join(sorted(unknown)))
+    return values
+
+
+def _describe_unknown(name: str) -> str:
+    if reason := spellings.refusal(name):
+        return f"{name} is not supported: {reason}."
+    if inside := [known for known in _DEFAULTS if is_under(known, name)]:
+        return f"{name} is a group of keys, such as {inside[0]}, and takes no value of its own."
+    # A right name in the wrong place is nearer than a similar name anywhere.
+    same_ending = [known for known in _DEFAULTS if known.endswith(f".{name.rpartition('.')[2]}")]
+    hint = did_you_mean(name, same_ending) or (f" Did you mean {same_ending[0]}?" if same_ending else "")
+    return f"Unknown key {name}.{hint or did_you_mean(name, _DEFAULTS)}"
+
+
+def _apply_schema(values: dict[str, Any]) -> Config:
+    typed = OmegaConf.structured(Config)
+    for name, value in values.items():
+        default = _DEFAULTS[name]
+        if isinstance(default, list):
+            value = _as_list(name, value)
+        elif isinstance(default, dict) and value is None:
+            value = {}
+        try:
+            OmegaConf.update(typed, name, value, merge=False)
+        except (OmegaConfBaseException, ValueError) as error:
+            raise ConfigError(f"{name}={value!r} has the wrong type: {str(error).splitlines()[0]}") from None
+    config: Any = OmegaConf.to_object(typed)
+    return config
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    """One value stands for a list of one. Lists that a shell's quoting left as text are read too."""
+    if name in _FILE_LISTS and isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        try:
+            value = ast.literal_eval(value)
+        except (SyntaxError, ValueError):
+            value = [part.strip() for part in value[1:-1].split(",")]
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise ConfigError(f"{name} takes one value or a flat list, not {value!r}")
+    if name == "trainer.logger":
+        return list(dict.fromkeys(part.strip() for item in items for part in str(item).split(",")))
+    return items

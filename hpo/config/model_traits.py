@@ -1,0 +1,85 @@
+"""What a Hugging Face config says about a model, read as a plain dictionary so that the plan can use it too."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpo.config.worker_schema import ModelConfig
+
+# Tokens meet only in plain attention, and the head is a bare matrix. The tests hold each of these to transformers.
+PACKABLE_FAMILIES = (
+    "gemma",
+    "gemma3_text",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
+
+
+def packing_obstacle(config: Mapping[str, Any]) -> str | None:
+    """Why packing rows together would change this model's results, or None if it is exact."""
+    family = config.get("model_type")
+    if family not in PACKABLE_FAMILIES:
+        return f"packing is not known to be exact for {family} models"
+    if "AutoModelForCausalLM" in (config.get("auto_map") or {}) and config.get("trust_remote_code"):
+        return "the model brings its own code"
+    for kind in _rope_types(config.get("rope_parameters") or config.get("rope_scaling") or {}):
+        if "dynamic" in kind or kind == "longrope":
+            return f"its RoPE ({kind}) depends on the sequence's length"
+    for setting in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if config.get(setting):
+            return f"it sets {setting}"
+    return None
+
+
+def _rope_types(rope: Mapping[str, Any]) -> list[str]:
+    by_layer = [settings for settings in rope.values() if isinstance(settings, Mapping)]
+    return [settings.get("rope_type") or settings.get("type") or "default" for settings in by_layer or [rope]]
+
+
+def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `override_config`. Nested settings are merged, so that YaRN keeps the model's own `rope_theta`."""
+    merged = dict(config)
+    for name, value in overrides.items():
+        if name in ("rope_scaling", "rope_parameters"):
+            name = "rope_parameters" if "rope_parameters" in merged else "rope_scaling"
+            if value is None:
+                value = {"rope_type": "default"}
+            elif isinstance(value, Mapping) and "type" in value:  # The older spelling must beat the model's newer one.
+                value = {"rope_type": value["type"], **value}
+        elif name == "rope_theta" and isinstance(merged.get("rope_parameters"), Mapping):
+            name, value = "rope_parameters", {"rope_theta": value}
+        both_nested = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = {**merged[name], **value} if both_nested else value
+    return merged
+
+
+def local_model_config(model: ModelConfig) -> dict[str, Any] | None:
+    """The model's config with its overrides, if it is on this machine already."""
+    if model.path is None:
+        return None
+    file: Any = Path(model.path).expanduser() / "config.json"
+    if not file.is_file() and not is_local_path(model.path):
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            file = try_to_load_from_cache(model.path, "config.json")
+        except ValueError:  # Not a name that the hub allows.
+            return None
+    try:
+        stored = json.loads(Path(file).read_text(encoding="utf-8"))
+    except (OSError, TypeError, ValueError):  # Loading the model reports a damaged config.
+        return None
+    return with_overrides(stored, model.override_config) | {"trust_remote_code": model.trust_remote_code}
+
+
+def is_local_path(name: str) -> bool:
+    """Whether a name can only be a path, and not `owner/name` on the hub."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).exists()

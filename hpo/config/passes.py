@@ -1,0 +1,129 @@
+"""Which passes a step runs over its batch, and how each is cut up. The plan and the trainer both read them here."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hpo.config.layout import Layout
+from hpo.config.schema import Config
+from hpo.config.worker_schema import LogProbBatching, TrainedRoleConfig
+from hpo.errors import ConfigError
+from hpo.registry import POLICY_LOSSES
+
+_DEFAULT_TOKEN_BUDGET = 16384
+_DEFAULT_MINI_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The size of a micro-batch, in tokens or in rows."""
+
+    share_prefix: bool
+    max_tokens: int | None = None
+    max_rows: int | None = None
+    key: str = ""  # The key that sets the size, for messages.
+
+
+@dataclass(frozen=True)
+class Updates:
+    """How one role trains on a step's batch."""
+
+    mini_batch_prompts: int
+    mini_batches: int
+    epochs: int
+    batching: Batching
+
+    @property
+    def optimizer_steps(self) -> int:
+        return self.mini_batches * self.epochs
+
+
+@dataclass(frozen=True)
+class Passes:
+    actor: Updates
+    critic: Updates
+    old_log_prob: Batching
+    reference: Batching
+    # With one update a batch, the old log-probs are the update's own, detached.
+    needs_old_log_probs: bool
+    # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
+    skips_zero_advantage: bool
+
+
+class _Sizes(NamedTuple):
+    """What the user set for one pass, and under which keys."""
+
+    dynamic: bool | None
+    tokens: int | None
+    rows: int | None
+    tokens_key: str
+    rows_key: str
+
+
+def resolve_passes(config: Config, layout: Layout) -> Passes:
+    roles, critic = config.actor_rollout_ref, config.critic
+    actor, prompts = roles.actor, config.data.train_batch_size
+    actor_sizes = _update_sizes(actor, "actor_rollout_ref.actor", layout)
+
+    def batching(own: _Sizes, share_prefix: bool = roles.model.share_prefix) -> Batching:
+        return _batching(own, actor_sizes, share_prefix, config, layout)
+
+    def updates(mini_batch: int | None, epochs: int, micro_batches: Batching) -> Updates:
+        size = mini_batch or actor.ppo_mini_batch_size or min(_DEFAULT_MINI_BATCH, prompts)
+        return Updates(size, math.ceil(prompts / size), epochs, micro_batches)
+
+    actor_updates = updates(None, actor.ppo_epochs, batching(actor_sizes))
+    critic_shares = roles.model.share_prefix and critic.model.share_prefix
+    critic_batching = batching(_update_sizes(critic, "critic", layout), critic_shares)
+    every_row_has_a_gradient = actor.entropy_coeff != 0 or (actor.use_kl_loss and actor.kl_loss_coef != 0)
+    return Passes(
+        actor=actor_updates,
+        critic=updates(critic.ppo_mini_batch_size, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
+        old_log_prob=batching(_log_prob_sizes(roles.rollout, "actor_rollout_ref.rollout", layout)),
+        reference=batching(_log_prob_sizes(roles.ref, "actor_rollout_ref.ref", layout)),
+        needs_old_log_probs=actor_updates.optimizer_steps > 1 or config.algorithm.use_kl_in_reward,
+        skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.loss_mode in POLICY_LOSSES.built_in,
+    )
+
+
+def _update_sizes(role: TrainedRoleConfig, name: str, layout: Layout) -> _Sizes:
+    rows_key = f"{name}.ppo_micro_batch_size_per_gpu"
+    rows = _rows_a_worker(role.ppo_micro_batch_size_per_gpu, role.ppo_micro_batch_size, rows_key, layout)
+    tokens_key = f"{name}.ppo_max_token_len_per_gpu"
+    return _Sizes(role.use_dynamic_bsz, role.ppo_max_token_len_per_gpu, rows, tokens_key, rows_key)
+
+
+def _log_prob_sizes(role: LogProbBatching, name: str, layout: Layout) -> _Sizes:
+    rows_key = f"{name}.log_prob_micro_batch_size_per_gpu"
+    rows = _rows_a_worker(role.log_prob_micro_batch_size_per_gpu, role.log_prob_micro_batch_size, rows_key, layout)
+    tokens_key = f"{name}.log_prob_max_token_len_per_gpu"
+    return _Sizes(role.log_prob_use_dynamic_bsz, role.log_prob_max_token_len_per_gpu, rows, tokens_key, rows_key)
+
+
+def _rows_a_worker(per_worker: int | None, over_all: int | None, key: str, layout: Layout) -> int | None:
+    if per_worker and over_all:
+        raise ConfigError(f"Set {key} or {key.removesuffix('_per_gpu')}, not both.")
+    return max(over_all // layout.data_parallel_size, 1) if over_all else per_worker
+
+
+def _batching(own: _Sizes, actor: _Sizes, share_prefix: bool, config: Config, layout: Layout) -> Batching:
+    if _is_dynamic(own, actor):
+        tokens, key = (own.tokens, own.tokens_key) if own.tokens else (actor.tokens, actor.tokens_key)
+        return Batching(share_prefix, (tokens or _DEFAULT_TOKEN_BUDGET) * layout.sequence_parallel_size, key=key)
+    rows, key = (own.rows, own.rows_key) if own.rows else (actor.rows, actor.rows_key)
+    if rows is None:
+        raise ConfigError(f"With dynamic batching off, {own.rows_key} must be set.")
+    if not share_prefix:
+        return Batching(share_prefix, max_rows=rows, key=key)
+    # The same memory as that many padded rows, which holds more rows once they share a prompt.
+    return Batching(share_prefix, rows * (config.data.max_prompt_length + config.data.max_response_length), key=key)
+
+
+def _is_dynamic(own: _Sizes, actor: _Sizes) -> bool:
+    if own.dynamic is not None:
+        return own.dynamic
+    if actor.dynamic:
+        return True
+    if own.rows or own.tokens:
+        return not own.rows
+    return actor.dynamic is None and actor.rows is None

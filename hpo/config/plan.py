@@ -1,0 +1,147 @@
+"""What a run will do, in words. Printed at start-up, and all that a dry run does."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from hpo.config.layout import Layout, gpu_count
+from hpo.config.model_traits import local_model_config, packing_obstacle
+from hpo.config.passes import Batching, Passes
+from hpo.config.preflight import obstacles
+from hpo.config.schema import Config
+from hpo.config.unused import unused_keys
+from hpo.config.validation import unknown_parts
+from hpo.config.worker_schema import DTYPES
+from hpo.registry import POLICY_LOSSES
+
+
+def describe_plan(config: Config, layout: Layout, passes: Passes) -> str:
+    model = local_model_config(config.actor_rollout_ref.model)
+    plain_because = packing_obstacle(model) if model else None
+    unused = unused_keys(config, layout, passes)
+    sections = {
+        "Run": _run(config),
+        "Workers": _workers(config, layout),
+        "Each step": [*_step(config, passes), *_tokens(config, passes.actor.batching, plain_because)],
+        "Fast paths": _fast_paths(config, passes, plain_because),
+        "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
+        "Warnings": _warnings(config, model),
+    }
+    if config.trainer.val_only:
+        del sections["Each step"]
+    if config.trainer.dry_run:
+        sections["Not checked in a dry run"] = _not_checked(config, model)
+        sections["A real run here would stop"] = obstacles(config, layout)
+    filled = {title: list(lines) for title, lines in sections.items()}
+    return "\n".join("\n  ".join([title, *lines]) for title, lines in filled.items() if lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('batch', 'pass')) else 's'}"
+
+
+def _run(config: Config) -> Iterator[str]:
+    trainer, actor = config.trainer, config.actor_rollout_ref.actor
+    model = config.actor_rollout_ref.model.path or "a model that is not yet named"
+    if trainer.val_only:
+        yield f"Validate {model} once, without training."
+    else:
+        length = _count(trainer.total_epochs, "epoch")
+        if trainer.total_training_steps:
+            length = f"{_count(trainer.total_training_steps, 'step')} (or {length}, if they end first)"
+        yield f"Train {model} for {length}."
+        yield (
+            f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
+            f"{actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
+        )
+    function = config.custom_reward_function
+    scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
+    yield f"Rewards by the {config.reward_model.reward_manager} manager, with {scorer}."
+    saves = f"a checkpoint every {_count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
+    yield f"Results go to {trainer.default_local_dir}, with {saves}."
+
+
+def _workers(config: Config, layout: Layout) -> Iterator[str]:
+    device = layout.device + (" (no GPU was found)" if config.trainer.device == "auto" and not gpu_count() else "")
+    place = "inline in the controller's process"
+    if layout.launcher == "ray":
+        place = f"through Ray on {_count(layout.nodes, 'node')}"
+    yield f"{_count(layout.workers, 'worker')} on {device}, {place}."
+    if layout.sequence_parallel_size > 1:
+        yield f"{layout.sequence_parallel_size} share each sequence; data parallel size {layout.data_parallel_size}."
+    roles = ["actor", *["reference"] * config.needs_reference, *["critic"] * config.needs_critic]
+    precision = config.actor_rollout_ref.actor.fsdp_config
+    yield f"Roles: {', '.join(roles)}, and the {layout.engine} engine."
+    yield f"Weights in {DTYPES[precision.model_dtype]}, arithmetic in {layout.compute_dtype(precision)}."
+
+
+def _step(config: Config, passes: Passes) -> Iterator[str]:
+    prompts, n, updates = config.data.train_batch_size, config.actor_rollout_ref.rollout.n, passes.actor
+    yield f"{_count(prompts, 'prompt')} x {_count(n, 'sample')} = {_count(prompts * n, 'sample')}."
+    if config.needs_greedy_baseline:
+        yield "One more, greedy, sample a prompt is ReMax's baseline."
+    if config.algorithm.filter_groups.enable:
+        yield "A group whose samples all score the same is replaced."
+    remainder = prompts % updates.mini_batch_prompts
+    yield (
+        f"{_count(updates.optimizer_steps, 'optimiser step')}: {_count(updates.epochs, 'pass')} over "
+        f"{_count(updates.mini_batches, 'mini-batch')} of {_count(updates.mini_batch_prompts, 'prompt')} "
+        f"({_count(updates.mini_batch_prompts * n, 'sample')}){f', the last of {remainder}' if remainder else ''}."
+    )
+    if config.needs_critic:
+        yield f"The critic takes {_count(passes.critic.optimizer_steps, 'optimiser step')}."
+
+
+def _tokens(config: Config, batching: Batching, plain_because: str | None) -> Iterator[str]:
+    data, n, budget = config.data, config.actor_rollout_ref.rollout.n, batching.max_tokens
+    prompt, response = data.max_prompt_length, data.max_response_length
+    separate = data.train_batch_size * n * (prompt + response)
+    lengths = f"At full length ({prompt:,} + {response:,})"
+    if batching.share_prefix and budget and not plain_because:
+        pieces = math.ceil(n / max((budget - prompt) // response, 1))
+        shared = data.train_batch_size * (pieces * prompt + n * response)
+        yield f"{lengths}, a pass runs {shared:,} tokens, where separate rows would be {separate:,}."
+        if pieces > 1:
+            yield (
+                f"A full-length group is over the budget, so it is split in {pieces}, each with the prompt. "
+                f"A budget of {prompt + n * response:,} tokens would keep it whole."
+            )
+    else:
+        yield f"{lengths}, a pass runs {separate:,} tokens."
+    size = _count(budget, "token") if budget else _count(batching.max_rows or 0, "row")
+    alone = " A longer row runs alone." if budget and budget < prompt + response else ""
+    yield f"A micro-batch holds up to {size} ({batching.key}).{alone}"
+
+
+def _fast_paths(config: Config, passes: Passes, plain_because: str | None) -> Iterator[str]:
+    def line(name: str, off_because: str | None) -> str:
+        return f"{name}: {f'off, because {off_because}' if off_because else 'on'}"
+
+    actor = config.actor_rollout_ref.actor
+    unshared = None if passes.actor.batching.share_prefix else "share_prefix is false"
+    yield line("Shared prefix", plain_because or unshared)
+    yield line("Packing, chunked head, one prefill a group", plain_because)
+    yield line("Dynamic token budget", None if passes.actor.batching.max_tokens else "the micro-batch size is fixed")
+    old_pass = "the reward has a KL term" if config.algorithm.use_kl_in_reward else "a batch has several updates"
+    yield line("Skipping the old log-prob pass", old_pass if passes.needs_old_log_probs else None)
+    built_in = actor.policy_loss.loss_mode in POLICY_LOSSES.built_in
+    every_row = "a KL or entropy term touches them" if built_in else "a plug-in loss may use them"
+    yield line("Skipping rows of zero advantage", None if passes.skips_zero_advantage else every_row)
+
+
+def _warnings(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
+    estimator, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
+    if rollout.n == 1 and estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline"):
+        yield f"{estimator} compares a prompt's samples, and with actor_rollout_ref.rollout.n=1 it has no baseline."
+    longest = min(config.data.max_prompt_length + config.data.max_response_length, rollout.max_model_len or math.inf)
+    positions = (model or {}).get("max_position_embeddings")
+    if isinstance(positions, int) and longest > positions:
+        yield f"Rows may reach {longest:,} tokens, and the model's max_position_embeddings is {positions:,}."
+
+
+def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
+    yield "The data's rows and their number, the model's weights, and the reward code."
+    if model is None:
+        yield "Whether the fast paths are exact for this model: its config is not on this machine."
+    for problem in unknown_parts(config):
+        yield f"Whether the plug-ins register the part that {problem.partition(':')[0]} names."

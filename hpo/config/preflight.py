@@ -1,0 +1,53 @@
+"""What a run needs from this machine. A dry run reports what is missing, and a real run stops at it."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpo.config.layout import Layout
+from hpo.config.model_traits import is_local_path
+from hpo.config.schema import Config
+from hpo.config.sources import source_kind
+from hpo.errors import missing_extra
+from hpo.plugins import names_a_file
+
+
+def obstacles(config: Config, layout: Layout) -> list[str]:
+    return [*layout.obstacles(), *_missing_models(config), *_missing_files(config), *_missing_packages(config)]
+
+
+def _missing_models(config: Config) -> Iterator[str]:
+    paths = {"actor_rollout_ref.model.path": config.actor_rollout_ref.model.path}
+    if config.needs_critic and config.critic.model.path:
+        paths["critic.model.path"] = config.critic.model.path
+    for name, path in paths.items():
+        if path is None:
+            yield f"{name} is not set. To try hpo without a model or data of your own, use --config-name quickstart."
+        elif is_local_path(path) and not (Path(path).expanduser() / "config.json").is_file():
+            yield f"{name}: {path} is not a folder with a config.json."
+
+
+def _missing_files(config: Config) -> Iterator[str]:
+    data, reward_source = config.data, config.custom_reward_function.path
+    if not data.train_files and not config.trainer.val_only:
+        yield "data.train_files is not set."
+    files = {
+        "data.train_files": [s for s in data.train_files if source_kind(s) == "file" and not config.trainer.val_only],
+        "data.val_files": [s for s in data.val_files if source_kind(s) == "file"],
+        "plugins": [source for source in config.plugins if names_a_file(source)],
+        "custom_reward_function.path": [reward_source] if reward_source and names_a_file(reward_source) else [],
+    }
+    for name, sources in files.items():
+        for source in sources:
+            if not Path(source).expanduser().is_file():
+                reason = "is a folder. List its files" if Path(source).expanduser().is_dir() else "does not exist"
+                yield f"{name}: {source} {reason}."
+
+
+def _missing_packages(config: Config) -> Iterator[str]:
+    needs = [(name, name, f"trainer.logger={name}") for name in config.trainer.logger if name != "console"]
+    sources = config.data.train_files + config.data.val_files
+    needs += [("datasets", "hub", f"{s} is not a file here, and the hub") for s in sources if source_kind(s) == "hub"]
+    for module, extra, purpose in needs:
+        if importlib.util.find_spec(module) is None:
+            yield missing_extra(module, extra, purpose)

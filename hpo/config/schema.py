@@ -1,0 +1,143 @@
+"""Every configuration key, under verl's names. The keys of models and engines are in `worker_schema.py`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hpo.config.keys import Section, hint, key, off, section
+from hpo.config.worker_schema import ActorRolloutRefConfig, CriticConfig
+from hpo.registry import KL_ESTIMATORS
+
+
+@dataclass
+class DataConfig(Section):
+    train_files: list[str] = key([], "Parquet, JSON Lines or JSON files, or hub data sets: one or a list")
+    val_files: list[str] = key([], "The same, for validation. Without them there is none")
+    train_batch_size: int = key(1024, "Prompts a step", at_least=1)
+    gen_batch_size: int | None = key(None, "Prompts that count as one draw for the group filter's cap", at_least=1)
+    val_batch_size: int | None = key(None, "Validation prompts in flight at once. Null is all", at_least=1)
+    max_prompt_length: int = key(512, "Tokens, counted after the chat template", at_least=1)
+    max_response_length: int = key(512, "Tokens", at_least=1)
+    filter_overlong_prompts: bool = key(False, "Leave out rows whose prompt is too long")
+    truncation: str = key("error", "Which part of a long prompt to cut", choices=("error", "left", "right", "middle"))
+    prompt_key: str = key("prompt", "The column of prompts")
+    label_key: str | None = key(None, "A plain column of ground truths, in place of reward_model.ground_truth")
+    reward_fn_key: str = key("data_source", "The column that names a row's source")
+    image_key: str = key("images", "The column of images. Rows that have any are refused")
+    apply_chat_template: bool = key(True, "A string prompt is one user message. False takes it as it is")
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Arguments of the chat template, such as enable_thinking")
+    return_raw_chat: bool = key(True, "Give reward managers the prompt's messages as raw_prompt")
+    shuffle: bool = key(True, "Take the prompts in a new order each epoch")
+    seed: int | None = key(None, "The seed of that order. Null is trainer.seed", at_least=0)
+    train_max_samples: int = key(-1, "Use only the first so many rows. -1 is all", at_least=-1)
+    val_max_samples: int = key(-1, "The same, for validation", at_least=-1)
+    filter_overlong_prompts_workers: int | None = hint(1, "the tokenizer has its own threads")
+    dataloader_num_workers: int = hint(8, "rows are read once, at start-up")
+
+
+@dataclass
+class KLControlConfig(Section):
+    type: str = key("fixed", "Whether the coefficient follows the measured KL", choices=("fixed", "adaptive"))
+    kl_coef: float = key(0.001, "The weight of the KL in the reward, or its first value", at_least=0)
+    target_kl: float = key(0.1, "The KL that an adaptive coefficient steers to", above=0)
+    horizon: int = key(10000, "Samples over which it adapts", at_least=1)
+
+
+@dataclass
+class FilterGroupsConfig(Section):
+    enable: bool = key(False, "Replace each group whose samples all have the same metric")
+    metric: str | None = key(None, "seq_reward (also for null), seq_final_reward, or an extra of the reward")
+    max_num_gen_batches: int = key(0, "Stop the run when a step needs more draws than this. 0 is no cap")
+
+
+@dataclass
+class AlgorithmConfig(Section):
+    adv_estimator: str = key("gae", "A registered advantage estimator. Only gae trains a critic")
+    gamma: float = key(1.0, "The discount a token", at_least=0, at_most=1)
+    lam: float = key(1.0, "GAE's lambda", at_least=0, at_most=1)
+    norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation. False is Dr. GRPO")
+    use_kl_in_reward: bool = key(False, "Subtract the KL from the reference at each token")
+    kl_penalty: str = key("kl", "The estimator of that KL", choices=KL_ESTIMATORS)
+    kl_ctrl: KLControlConfig = section(KLControlConfig)
+    filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
+
+
+@dataclass
+class RewardConfig(Section):
+    reward_manager: str = key("naive", "A registered reward manager")
+    reward_kwargs: dict[str, Any] = key({}, "Arguments of the manager's constructor")
+    timeout: float = key(60.0, "Seconds a sample, not counting start-up and queueing", above=0)
+    max_error_rate: float = key(0.2, "The share of a step's samples that may fail", at_least=0, at_most=1)
+    num_workers: int | None = key(None, "Processes of a plain reward function. Null is one a core, to 8", at_least=1)
+    max_concurrency: int = key(64, "Calls of an async reward function in flight at once", at_least=1)
+    enable: bool = off(False, "this version has no learned reward model")
+    use_reward_loop: bool = hint(True, "groups are always scored as they finish, where the manager allows it")
+    launch_reward_fn_async: bool = hint(False, "groups are always scored as they finish, where the manager allows it")
+
+
+@dataclass
+class CustomRewardFunctionConfig(Section):
+    path: str | None = key(None, "A .py file or a module. Null is the default scorer of each data_source")
+    name: str = key("compute_score", "The function in it, plain or async")
+    reward_kwargs: dict[str, Any] = key({}, "More arguments of that function")
+
+
+@dataclass
+class AsyncTrainingConfig(Section):
+    max_staleness: int = off(0, "this version trains synchronously")
+    partial_rollout: bool = off(False, "this version trains synchronously")
+
+
+@dataclass
+class TrainerConfig(Section):
+    dry_run: bool = key(False, "Check the configuration, print the plan and exit")
+    seed: int = key(0, "The seed of all randomness", at_least=0)
+    device: str = key("auto", "Auto is cuda if there is a GPU", choices=("auto", "cpu", "cuda"))
+    launcher: str = key("auto", "Auto is inline for one worker", choices=("auto", "inline", "ray"))
+    nnodes: int = key(1, "Machines", at_least=1)
+    n_gpus_per_node: int | None = key(None, "Workers a machine. Null is all GPUs, or 1 on CPU", at_least=1)
+    total_epochs: int = key(30, "Passes over the data", at_least=1)
+    total_training_steps: int | None = key(None, "Stop after this step, if the epochs last that long", at_least=1)
+    critic_warmup: int = key(0, "The first step that updates the actor", at_least=0)
+    val_before_train: bool = key(True, "Validate the initial model, as step 0")
+    val_only: bool = key(False, "Validate once and stop")
+    test_freq: int = key(-1, "If above 0, validate every so many steps and after the last")
+    save_freq: int = key(-1, "If above 0, save a checkpoint every so many steps and after the last")
+    max_actor_ckpt_to_keep: int | None = key(None, "Checkpoints kept, the critic's with them. Null is all", at_least=1)
+    resume_mode: str = key("auto", "Auto follows the latest checkpoint", choices=("auto", "resume_path", "disable"))
+    resume_from_path: str | None = key(None, "The global_step_N folder that resume_path loads")
+    export_final: bool = key(True, "Write the trained policy to final/")
+    project_name: str = key("hpo", "The project, for trackers and the default run directory")
+    experiment_name: str = key("default", "The run's name, likewise")
+    default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run directory")
+    logger: list[str] = key(["console"], "Besides metrics.jsonl", choices=("console", "wandb", "tensorboard"))
+    log_val_generations: int = key(0, "Validation samples shown in each logger", at_least=0)
+    rollout_data_dir: str | None = key(None, "A folder for each step's samples, as {step}.jsonl")
+    validation_data_dir: str | None = key(None, "A folder for each validation's samples, as {step}.jsonl")
+    default_hdfs_dir: str | None = off(None, "hpo writes checkpoints to default_local_dir only")
+    balance_batch: bool = hint(True, "one worker has nothing to balance")
+
+
+@dataclass
+class Config(Section):
+    data: DataConfig = section(DataConfig)
+    actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
+    critic: CriticConfig = section(CriticConfig)
+    algorithm: AlgorithmConfig = section(AlgorithmConfig)
+    reward_model: RewardConfig = section(RewardConfig)
+    custom_reward_function: CustomRewardFunctionConfig = section(CustomRewardFunctionConfig)
+    async_training: AsyncTrainingConfig = section(AsyncTrainingConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+    plugins: list[str] = key([], ".py files or modules that every process imports, for their @register calls")
+    ray_kwargs: dict[str, Any] = hint({}, "one worker runs without Ray")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def needs_greedy_baseline(self) -> bool:
+        return self.algorithm.adv_estimator == "remax"

@@ -1,0 +1,54 @@
+"""Other spellings of keys, and verl's keys for things that hpo does not have."""
+
+from hpo.config.keys import is_under
+
+_ACTOR, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.ref"
+_ULYSSES = "ulysses_sequence_parallel_size"
+
+# The first match wins, and a prefix carries everything under it along.
+ALIASES = {
+    f"{_ACTOR}.optim.clip_grad": f"{_ACTOR}.grad_clip",
+    f"{_ACTOR}.optim.warmup_style": f"{_ACTOR}.optim.lr_scheduler_type",
+    f"{_ACTOR}.fsdp_config.{_ULYSSES}": f"{_ACTOR}.{_ULYSSES}",
+    f"{_REF}.fsdp_config.{_ULYSSES}": f"{_REF}.{_ULYSSES}",
+    "actor_rollout_ref.rollout.prompt_length": "data.max_prompt_length",
+    "actor_rollout_ref.rollout.response_length": "data.max_response_length",
+    "critic.optim.clip_grad": "critic.grad_clip",
+    "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
+    "critic.model.fsdp_config": "critic.fsdp_config",
+    "data.trust_remote_code": "actor_rollout_ref.model.trust_remote_code",
+    "reward.custom_reward_function": "custom_reward_function",
+    "reward.reward_manager.name": "reward_model.reward_manager",
+    "reward.reward_kwargs": "reward_model.reward_kwargs",
+    "reward.num_workers": "reward_model.num_workers",
+    "reward.reward_model.enable": "reward_model.enable",
+    "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
+}
+
+REFUSED = {
+    f"{_ACTOR}.megatron": "hpo has no Megatron backend",
+    f"{_REF}.megatron": "hpo has no Megatron backend",
+    "critic.megatron": "hpo has no Megatron backend",
+    "actor_rollout_ref.rollout.multi_turn": "this version has no multi-turn agents",
+    "algorithm.rollout_correction": "this version has no rollout correction",
+    "global_profiler": "this version has no profiler",
+    "reward.reward_manager": "register the manager, name its file in plugins=[...] and choose it by name",
+    "reward.reward_model": "this version has no learned reward model",
+    "reward_model.model": "this version has no learned reward model",
+    "reward_model.rollout": "this version has no learned reward model",
+    "reward_model.overlong_buffer": "this version has no overlong penalty",
+    "reward.sandbox_fusion": "hpo has no code sandbox",
+    "reward_model.sandbox_fusion": "hpo has no code sandbox",
+    "sandbox_fusion": "hpo has no code sandbox",
+}
+
+
+def canonical(name: str) -> str:
+    for alias, real in ALIASES.items():
+        if is_under(name, alias):
+            return real + name.removeprefix(alias)
+    return name
+
+
+def refusal(name: str) -> str | None:
+    return next((reason for prefix, reason in REFUSED.items() if is_under(name, prefix)), None)

@@ -1,0 +1,86 @@
+"""The keys that were set and will have no effect, each with the reason, so that none is ignored silently."""
+
+from collections.abc import Iterator
+
+from hpo.config.keys import is_under, walk
+from hpo.config.layout import Layout
+from hpo.config.passes import Passes
+from hpo.config.schema import Config
+from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
+
+_ACTOR, _ROLLOUT, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
+_SIZE_KEYS = ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu")
+_Rule = tuple[bool, str, list[str]]  # When it holds, for this reason, these keys and all under them do nothing.
+
+
+def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, list[str]]:
+    """The `key=value` settings that differ from the default and do nothing, by reason."""
+    defaults = {name: value for name, value, _ in walk(Config())}
+    rules = [*_absent_parts(config, passes), *_algorithm_rules(config, passes), *_run_rules(config, layout)]
+    sizes_in_use = {
+        b.key for b in (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
+    }
+    unused: dict[str, list[str]] = {}
+    for name, value, info in walk(config):
+        if value == defaults[name]:
+            continue
+        reasons = [reason for holds, reason, keys in rules if holds and any(is_under(name, key) for key in keys)]
+        if info.is_hint:
+            reasons.append(info.meaning)
+        if name.endswith(_SIZE_KEYS) and not {name, f"{name}_per_gpu"} & sizes_in_use:
+            reasons.append(f"that pass is batched by {'tokens' if 'micro_batch' in name else 'micro-batch size'}")
+        if reasons:
+            unused.setdefault(reasons[0], []).append(name if isinstance(value, dict) else f"{name}={value}")
+    return unused
+
+
+def _under(prefix: str, *names: str) -> list[str]:
+    return [f"{prefix}.{name}" for name in names]
+
+
+def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
+    yield not config.needs_critic, "only gae has a critic", ["critic"]
+    yield not config.needs_reference, "without a KL term there is no reference", [_REF]
+    log_prob_keys = [f"{_ROLLOUT}.log_prob_{name}" for name in (*_SIZE_KEYS, "use_dynamic_bsz")]
+    yield not passes.needs_old_log_probs, "the old log-probs need no pass of their own", log_prob_keys
+    validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir")
+    validation_keys += [f"{_ROLLOUT}.val_kwargs", *_under("data", "val_batch_size", "val_max_samples")]
+    yield not config.data.val_files, "there are no data.val_files", validation_keys
+
+
+def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
+    algorithm, actor = config.algorithm, config.actor_rollout_ref.actor
+    estimator, loss = algorithm.adv_estimator, actor.policy_loss.loss_mode
+    if estimator in ADVANTAGE_ESTIMATORS.built_in:  # A plug-in may read any key.
+        readers = {"gamma": ("gae", "reinforce_plus_plus"), "lam": ("gae",), "norm_adv_by_std_in_grpo": ("grpo",)}
+        for name, estimators in readers.items():
+            yield estimator not in estimators, f"{estimator} does not use it", [f"algorithm.{name}"]
+    if loss in POLICY_LOSSES.built_in:
+        yield loss != "vanilla", f"{loss} has no second clip", [f"{_ACTOR}.clip_ratio_c"]
+        clips = _under(_ACTOR, "clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c")
+        yield passes.actor.optimizer_steps == 1, "with one update a batch the ratio is always 1", clips
+        yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
+    yield not actor.use_kl_loss, "use_kl_loss is false", _under(_ACTOR, "kl_loss_coef", "kl_loss_type")
+    yield not algorithm.use_kl_in_reward, "use_kl_in_reward is false", _under("algorithm", "kl_penalty", "kl_ctrl")
+    yield algorithm.kl_ctrl.type == "fixed", "kl_ctrl is fixed", _under("algorithm.kl_ctrl", "target_kl", "horizon")
+    filtering = algorithm.filter_groups
+    yield not filtering.enable, "filter_groups is off", ["algorithm.filter_groups", "data.gen_batch_size"]
+    yield filtering.max_num_gen_batches <= 0, "max_num_gen_batches sets no cap", ["data.gen_batch_size"]
+    for name, optim in {f"{_ACTOR}.optim": actor.optim, "critic.optim": config.critic.optim}.items():
+        yield optim.lr_scheduler_type != "cosine", "the rate is constant", _under(name, "min_lr_ratio", "num_cycles")
+        has_steps = optim.lr_warmup_steps is not None and optim.lr_warmup_steps >= 0
+        yield has_steps, "lr_warmup_steps is set", [f"{name}.lr_warmup_steps_ratio"]
+
+
+def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
+    data, trainer, rollout = config.data, config.trainer, config.actor_rollout_ref.rollout
+    validation, cuts = rollout.val_kwargs, _under(f"{_ROLLOUT}.val_kwargs", "top_p", "top_k")
+    yield not validation.do_sample, "val_kwargs.do_sample is false", [f"{_ROLLOUT}.val_kwargs.temperature", *cuts]
+    yield validation.temperature == 0, "val_kwargs.temperature is 0", [f"{_ROLLOUT}.val_kwargs.do_sample", *cuts]
+    yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.gpu_memory_utilization"]
+    yield rollout.kv_cache_gib is not None, "kv_cache_gib is set", [f"{_ROLLOUT}.gpu_memory_utilization"]
+    yield data.filter_overlong_prompts, "overlong prompts are left out", ["data.truncation"]
+    yield not data.apply_chat_template, "apply_chat_template is false", ["data.apply_chat_template_kwargs"]
+    yield not data.shuffle, "data.shuffle is false", ["data.seed"]
+    yield trainer.resume_mode != "resume_path", f"resume_mode is {trainer.resume_mode}", ["trainer.resume_from_path"]
+    yield trainer.save_freq <= 0, "save_freq is off", ["trainer.max_actor_ckpt_to_keep", f"{_ACTOR}.checkpoint"]

@@ -1,0 +1,97 @@
+"""Checks of values, alone and together, that need neither the model nor the data."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from hpo import registry
+from hpo.config.keys import KeyInfo, value_at, walk
+from hpo.config.schema import Config
+from hpo.errors import ConfigError, did_you_mean
+
+_PART_KEYS = {
+    "algorithm.adv_estimator": registry.ADVANTAGE_ESTIMATORS,
+    "actor_rollout_ref.actor.policy_loss.loss_mode": registry.POLICY_LOSSES,
+    "reward_model.reward_manager": registry.REWARD_MANAGERS,
+    "actor_rollout_ref.rollout.name": registry.ENGINES,
+}
+TORCH_ENGINE_NAMES = ("auto", "hf", "torch")
+EXTERNAL_ENGINE_NAMES = ("vllm", "sglang")
+
+
+def validate(config: Config) -> None:
+    """Raise one error that lists everything wrong."""
+    problems = [problem for name, value, info in walk(config) for problem in _value_problems(name, value, info)]
+    problems = problems or [*_combination_problems(config), *([] if config.plugins else unknown_parts(config))]
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def unknown_parts(config: Config) -> Iterator[str]:
+    """The chosen parts that nothing has registered. With plug-ins, that is final only after their import."""
+    for name, parts in _PART_KEYS.items():
+        chosen = value_at(config, name)
+        other_names = (*TORCH_ENGINE_NAMES, *EXTERNAL_ENGINE_NAMES) if parts is registry.ENGINES else ()
+        if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
+            yield f"{name}: {parts.describe_unknown(chosen)}"
+
+
+def _value_problems(name: str, value: Any, info: KeyInfo) -> Iterator[str]:
+    if info.is_off and value != info.default:
+        yield f"{name}={value} is not supported: {info.meaning}."
+    for item in value if isinstance(value, list) else [value]:
+        if info.choices and item not in info.choices:
+            yield f"{name}={item} is not one of {', '.join(info.choices)}.{did_you_mean(item, info.choices)}"
+        elif isinstance(item, int | float):
+            yield from _range_problems(name, item, info)
+
+
+def _range_problems(name: str, number: float, info: KeyInfo) -> Iterator[str]:
+    if math.isnan(number):
+        yield f"{name} is not a number."
+    if info.at_least is not None and number < info.at_least:
+        yield f"{name}={number} must be at least {info.at_least}."
+    if info.above is not None and number <= info.above:
+        yield f"{name}={number} must be above {info.above}."
+    if info.at_most is not None and number > info.at_most:
+        yield f"{name}={number} must be at most {info.at_most}."
+
+
+def _combination_problems(config: Config) -> Iterator[str]:
+    data, trainer, rollout = config.data, config.trainer, config.actor_rollout_ref.rollout
+    for name in ("actor_rollout_ref.actor", "critic"):
+        role = value_at(config, name)
+        if (role.ppo_mini_batch_size or 0) > data.train_batch_size:
+            yield (
+                f"{name}.ppo_mini_batch_size={role.ppo_mini_batch_size} is larger than "
+                f"data.train_batch_size={data.train_batch_size}. Both count prompts."
+            )
+        if len(role.optim.betas) != 2 or 1 in role.optim.betas:
+            yield f"{name}.optim.betas takes two numbers below 1."
+    for name in ("data.train_max_samples", "data.val_max_samples"):
+        if value_at(config, name) == 0:
+            yield f"{name}=0 would leave no rows. Use -1 for all."
+    if "" in rollout.stop:
+        yield "actor_rollout_ref.rollout.stop holds an empty string."
+    if rollout.max_model_len is not None and rollout.max_model_len <= data.max_prompt_length:
+        yield "actor_rollout_ref.rollout.max_model_len must be above data.max_prompt_length, to leave room to respond."
+    if trainer.val_only and not data.val_files:
+        yield "trainer.val_only=true needs data.val_files."
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    yield from _reward_problems(config)
+
+
+def _reward_problems(config: Config) -> Iterator[str]:
+    reward, function, groups = config.reward_model, config.custom_reward_function, config.algorithm.filter_groups
+    if function.path is None and (function.reward_kwargs or function.name != "compute_score"):
+        yield "custom_reward_function.name and .reward_kwargs need custom_reward_function.path."
+    if function.path is None and reward.reward_manager == "batch":
+        yield "reward_model.reward_manager=batch needs a custom_reward_function that takes a whole batch."
+    if reward.reward_kwargs and reward.reward_manager in ("naive", "prime"):
+        yield (
+            f"The {reward.reward_manager} manager takes no reward_model.reward_kwargs. "
+            "Arguments of a reward function go in custom_reward_function.reward_kwargs."
+        )
+    if groups.enable and groups.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
+        yield "This version cannot filter groups by seq_final_reward with KL in the reward. Use seq_reward."

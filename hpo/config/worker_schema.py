@@ -1,0 +1,196 @@
+"""The keys of the actor, the reference, the critic and the engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hpo.config.keys import Section, hint, key, off, section
+from hpo.registry import KL_ESTIMATORS, LOSS_AGGREGATIONS
+
+DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+_NO_LORA = "this version has no LoRA"
+_NO_SHARDS = "one worker holds the whole model"
+_NO_OFFLOAD = "weights and optimiser state stay on the device"
+_OTHER_ENGINES = "it is for vLLM and SGLang"
+_CHUNKED_HEAD = "logits are always computed a chunk at a time"
+
+
+@dataclass
+class ModelConfig(Section):
+    path: str | None = key(None, "A Hugging Face model's folder or hub name. The critic's defaults to the actor's")
+    trust_remote_code: bool = key(False, "Run the Python code that comes with the model")
+    override_config: dict[str, Any] = key({}, "Changes to the model's config, such as rope_scaling")
+    share_prefix: bool = key(True, "Compute a prompt once for all its responses. False packs each row by itself")
+    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass, to save memory")
+    lora_rank: int = off(0, _NO_LORA)
+    lora_adapter_path: str | None = off(None, _NO_LORA)
+    lora_alpha: int = hint(16, "lora_rank is 0")
+    target_modules: Any = hint("all-linear", "lora_rank is 0")
+    use_remove_padding: bool = hint(True, "the model never sees padding")
+    use_fused_kernels: bool = hint(False, _CHUNKED_HEAD)
+    use_liger: bool = hint(False, "the model's own kernels are used")
+    use_shm: bool = hint(False, "weights are read where they lie")
+    enable_activation_offload: bool = hint(False, "activations stay on the device")
+
+
+@dataclass
+class OptimizerConfig(Section):
+    lr: float = key(1e-6, "AdamW's peak learning rate", at_least=0)
+    betas: list[float] = key([0.9, 0.999], "AdamW's two decay rates", at_least=0, at_most=1)
+    weight_decay: float = key(0.01, "AdamW's weight decay", at_least=0)
+    lr_warmup_steps: int | None = key(-1, "Trainer steps over which the rate rises from 0. Below 0, the ratio is used")
+    lr_warmup_steps_ratio: float = key(0.0, "The same, as a share of the run", at_least=0, at_most=1)
+    lr_scheduler_type: str = key("constant", "The rate after warm-up", choices=("constant", "cosine"))
+    min_lr_ratio: float = key(0.0, "Where the cosine ends, as a share of lr", at_least=0, at_most=1)
+    num_cycles: float = key(0.5, "Periods of the cosine", above=0)
+
+
+@dataclass
+class FSDPConfig(Section):
+    model_dtype: str = key("fp32", "The type that weights are stored in", choices=tuple(DTYPES))
+    dtype: str = key("auto", "The type of the arithmetic. Auto is bf16 on GPU, fp32 on CPU", choices=("auto", *DTYPES))
+    param_offload: bool = hint(False, _NO_OFFLOAD)
+    optimizer_offload: bool = hint(False, _NO_OFFLOAD)
+    offload_policy: bool = hint(False, _NO_OFFLOAD)
+    fsdp_size: int = hint(-1, _NO_SHARDS)
+    forward_prefetch: bool = hint(False, _NO_SHARDS)
+    reshard_after_forward: bool = hint(True, _NO_SHARDS)
+
+
+@dataclass
+class RoleConfig(Section):
+    """What every role that runs a model has."""
+
+    fsdp_config: FSDPConfig = section(FSDPConfig)
+    ulysses_sequence_parallel_size: int = key(1, "Workers that share each sequence, by heads", at_least=1)
+    strategy: str = hint("fsdp", _NO_SHARDS, choices=("fsdp", "fsdp2"))
+    use_torch_compile: bool = hint(True, "nothing is compiled")
+
+
+@dataclass
+class TrainedRoleConfig(RoleConfig):
+    """What the actor and the critic have in common. A null of the critic's follows the actor."""
+
+    ppo_mini_batch_size: int | None = key(None, "Prompts an optimiser step. Null is 256, or the batch", at_least=1)
+    use_dynamic_bsz: bool | None = key(None, "Batch by tokens. Null is true unless a micro-batch size is given")
+    ppo_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch. Null is 16384", at_least=1)
+    ppo_micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch", at_least=1)
+    ppo_micro_batch_size: int | None = key(None, "The same, counted over all workers", at_least=1)
+    grad_clip: float = key(1.0, "The cap on the gradient's norm", above=0)
+
+
+@dataclass
+class LogProbBatching(Section):
+    """The batching of a pass that has no gradient. A null follows the actor."""
+
+    log_prob_use_dynamic_bsz: bool | None = key(None, "Batch this role's log-prob pass by tokens. Null is the actor's")
+    log_prob_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch of it", at_least=1)
+    log_prob_micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch of it", at_least=1)
+    log_prob_micro_batch_size: int | None = key(None, "The same, counted over all workers", at_least=1)
+
+
+@dataclass
+class PolicyLossConfig(Section):
+    loss_mode: str = key("vanilla", "A registered policy loss")
+
+
+@dataclass
+class CheckpointConfig(Section):
+    save_contents: list[str] = key(
+        ["model", "optimizer", "extra"],
+        "What a checkpoint holds. Resuming needs model and optimizer",
+        choices=("model", "optimizer", "extra", "hf_model"),
+    )
+
+
+@dataclass
+class ActorConfig(TrainedRoleConfig):
+    ppo_epochs: int = key(1, "Passes over each batch", at_least=1)
+    policy_loss: PolicyLossConfig = section(PolicyLossConfig)
+    loss_agg_mode: str = key("token-mean", "How token losses become one number", choices=LOSS_AGGREGATIONS)
+    clip_ratio: float = key(0.2, "PPO's clip, on each side that is null", at_least=0)
+    clip_ratio_low: float | None = key(None, "The ratio is clipped at 1 minus this", at_least=0)
+    clip_ratio_high: float | None = key(None, "The ratio is clipped at 1 plus this", at_least=0)
+    clip_ratio_c: float = key(3.0, "The second clip, for negative advantages", above=1)
+    entropy_coeff: float = key(0.0, "The weight of the entropy bonus")
+    use_kl_loss: bool = key(False, "Add the KL from the reference to the loss")
+    kl_loss_coef: float = key(0.001, "Its weight", at_least=0)
+    kl_loss_type: str = key("low_var_kl", "Its estimator", choices=KL_ESTIMATORS)
+    optim: OptimizerConfig = section(OptimizerConfig)
+    checkpoint: CheckpointConfig = section(CheckpointConfig)
+    ring_attention_size: int = key(1, "Workers that share each sequence, by positions", at_least=1)
+    entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
+    entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
+
+    @property
+    def global_batch_info(self) -> dict[str, Any]:
+        """Losses written for verl pass this to `agg_loss`. It is empty, because their caller rescales them."""
+        return {}
+
+
+@dataclass
+class ReferenceConfig(RoleConfig, LogProbBatching):
+    pass
+
+
+@dataclass
+class CriticConfig(TrainedRoleConfig):
+    model: ModelConfig = section(ModelConfig)
+    optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
+    ppo_epochs: int | None = key(None, "Passes over each batch. Null is the actor's", at_least=1)
+    cliprange_value: float = key(0.5, "How far a value may move from the old one and gain by it", at_least=0)
+
+
+@dataclass
+class ValidationSamplingConfig(Section):
+    n: int = key(1, "Samples a validation prompt", at_least=1)
+    do_sample: bool = key(False, "False is greedy")
+    temperature: float = key(0.0, "0 is greedy", at_least=0)
+    top_p: float = key(1.0, "As in training", above=0, at_most=1)
+    top_k: int = key(-1, "As in training", at_least=-1)
+
+
+@dataclass
+class MultiTurnConfig(Section):
+    enable: bool = off(False, "this version has no multi-turn agents")
+    tool_config_path: str | None = off(None, "this version has no tools")
+
+
+@dataclass
+class RolloutConfig(LogProbBatching):
+    name: str = key("auto", "The engine. Auto and hf are the built-in torch engine")
+    n: int = key(1, "Samples a prompt", at_least=1)
+    temperature: float = key(1.0, "Divides the logits of the engine, the actor and the reference", above=0)
+    top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability", above=0, at_most=1)
+    top_k: int = key(-1, "Sample from so many of the likeliest tokens. -1 and 0 are all", at_least=-1)
+    ignore_eos: bool = key(False, "Go on after an end-of-sequence token")
+    stop: list[str] = key([], "Strings that end a response, and are kept in it")
+    stop_token_ids: list[int] = key([], "Tokens that end a response, besides the model's own", at_least=0)
+    max_model_len: int | None = key(None, "A cap on prompt and response together", at_least=2)
+    val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
+    dtype: str = key("auto", "The engine's type. Auto is that of the actor's arithmetic", choices=("auto", *DTYPES))
+    max_num_seqs: int = key(256, "Samples decoded at once", at_least=1)
+    max_num_batched_tokens: int = key(8192, "Prompt tokens prefilled at once. A longer prompt goes alone", at_least=1)
+    kv_cache_gib: float | None = key(None, "The KV cache's budget. Null is 4 on CPU", above=0)
+    gpu_memory_utilization: float = key(0.5, "The budget on GPU, as a share of its memory", above=0, at_most=1)
+    free_cache_engine: bool = key(True, "Release the KV cache while training")
+    multi_turn: MultiTurnConfig = section(MultiTurnConfig)
+    over_sample_rate: float = off(0.0, "dropping the slowest samples would select against long answers")
+    tensor_model_parallel_size: int = hint(1, _OTHER_ENGINES, at_least=1)
+    mode: str = hint("async", "every engine is asynchronous", choices=("async", "sync"))
+    calculate_log_probs: bool = hint(False, "the engine always reports log-probs")
+    enable_chunked_prefill: bool = hint(True, _OTHER_ENGINES)
+    enforce_eager: bool = hint(False, _OTHER_ENGINES)
+    disable_log_stats: bool = hint(True, _OTHER_ENGINES)
+    load_format: str = hint("dummy", _OTHER_ENGINES)
+    layered_summon: bool = hint(False, _OTHER_ENGINES)
+    multi_stage_wake_up: bool = hint(False, _OTHER_ENGINES)
+    engine_kwargs: dict[str, Any] = hint({}, _OTHER_ENGINES)
+
+
+@dataclass
+class ActorRolloutRefConfig(Section):
+    model: ModelConfig = section(ModelConfig)
+    actor: ActorConfig = section(ActorConfig)
+    rollout: RolloutConfig = section(RolloutConfig)
+    ref: ReferenceConfig = section(ReferenceConfig)
+    hybrid_engine: bool = hint(True, "the engine always shares the actor's device")
