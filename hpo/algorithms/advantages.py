@@ -1,0 +1,156 @@
+"""Advantage estimators. Each takes [episodes, tokens] tensors and returns (advantages, returns).
+
+Statistics are taken in float64, because float32 turns a group of equal rewards into noise divided by noise.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from enum import StrEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpo.algorithms.masked import masked_whiten
+from hpo.registry import ADVANTAGE_ESTIMATORS
+
+Estimate = tuple[Tensor, Tensor]
+register_adv_est = ADVANTAGE_ESTIMATORS.register
+
+
+class AdvantageEstimator(StrEnum):
+    GAE = "gae"
+    GRPO = "grpo"
+    OPO = "opo"
+    REINFORCE_PLUS_PLUS = "reinforce_plus_plus"
+    REINFORCE_PLUS_PLUS_BASELINE = "reinforce_plus_plus_baseline"
+    REMAX = "remax"
+    RLOO = "rloo"
+
+
+def get_adv_estimator_fn(name_or_enum: str) -> Callable[..., Estimate]:
+    return ADVANTAGE_ESTIMATORS.get(name_or_enum)
+
+
+class _Groups:
+    """Sums over the rows that share a prompt, given back for each row."""
+
+    def __init__(self, index: Iterable[Hashable], rewards: Tensor) -> None:
+        numbers: dict[Hashable, int] = {}
+        names = index.tolist() if isinstance(index, Tensor) else index
+        self.number = torch.tensor([numbers.setdefault(name, len(numbers)) for name in names], device=rewards.device)
+        self.scores = rewards.double().sum(-1)
+        self.size = self.reduce(torch.ones_like(self.scores))
+
+    def reduce(self, values: Tensor, how: str = "sum") -> Tensor:
+        return torch.zeros_like(values).scatter_reduce(0, self.number, values, how, include_self=False)[self.number]
+
+    def centred_scores(self, weights: Tensor | None = None) -> Tensor:
+        """Each score less its group's mean. A group of one has no baseline."""
+        weights = torch.ones_like(self.scores) if weights is None else weights.double()
+        # Measured from the group's best, equal scores are exact zeros before anything is rounded.
+        shifted = self.scores - self.reduce(self.scores, "amax")
+        mean = self.reduce(shifted * weights) / self.reduce(weights).clamp(min=1)
+        return torch.where(self.size > 1, shifted - mean, self.scores)
+
+
+def _on_tokens(row_values: Tensor, mask: Tensor, like: Tensor) -> Estimate:
+    advantages = row_values.to(like.dtype)[:, None] * mask.to(like.dtype)
+    return advantages, advantages
+
+
+def _reverse_scan(terms: Tensor, decay: Tensor) -> Tensor:
+    """x[t] = terms[t] + decay[t] * x[t + 1], in log2(tokens) steps in place of one for each token."""
+    total, decay = terms.double().clone(), decay.double().clone()
+    reach = 1
+    while reach < total.shape[1]:
+        total[:, :-reach] += decay[:, :-reach] * total[:, reach:]
+        decay[:, :-reach] = decay[:, :-reach] * decay[:, reach:]
+        reach *= 2
+    return total
+
+
+def _setting(config: Any, name: str, default: Any) -> Any:
+    return default if config is None else getattr(config, name, default)
+
+
+@register_adv_est(AdvantageEstimator.GAE)
+def compute_gae_advantage_return(
+    token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
+) -> Estimate:
+    """Generalised advantage estimation over the sampled tokens; an observation between them takes no time."""
+    sampled, dtype = response_mask.bool(), token_level_rewards.dtype
+    values = torch.where(sampled, values.double(), 0)
+    next_values = torch.nn.functional.pad(_reverse_scan(values, ~sampled)[:, 1:], (0, 1))
+    deltas = torch.where(sampled, token_level_rewards + gamma * next_values - values, 0)
+    advantages = _reverse_scan(deltas, torch.ones_like(deltas).masked_fill(sampled, gamma * lam))
+    return (masked_whiten(advantages, sampled) * sampled).to(dtype), ((advantages + values) * sampled).to(dtype)
+
+
+@register_adv_est(AdvantageEstimator.GRPO)
+def compute_grpo_outcome_advantage(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Iterable[Hashable],
+    epsilon: float = 1e-6,
+    norm_adv_by_std_in_grpo: bool | None = None,
+    config: Any = None,
+) -> Estimate:
+    """The score's distance from its group's mean: in standard deviations, or for Dr. GRPO as it is."""
+    if norm_adv_by_std_in_grpo is None:
+        norm_adv_by_std_in_grpo = _setting(config, "norm_adv_by_std_in_grpo", True)
+    groups = _Groups(index, token_level_rewards)
+    advantages = groups.centred_scores()
+    if norm_adv_by_std_in_grpo:
+        std = (groups.reduce(advantages.square()) / (groups.size - 1)).sqrt()
+        advantages = advantages / (torch.where(groups.size > 1, std, 1) + epsilon)
+    return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.RLOO)
+def compute_rloo_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
+) -> Estimate:
+    """The score less the mean of the group's other scores."""
+    groups = _Groups(index, token_level_rewards)
+    advantages = groups.centred_scores() * groups.size / (groups.size - 1).clamp(min=1)
+    return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.OPO)
+def compute_opo_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
+) -> Estimate:
+    """The score less the group's mean, weighted by response length."""
+    advantages = _Groups(index, token_level_rewards).centred_scores(weights=response_mask.sum(-1))
+    return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.REINFORCE_PLUS_PLUS)
+def compute_reinforce_plus_plus_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, config: Any = None, index: Any = None
+) -> Estimate:
+    """The discounted reward to go, whitened over the batch."""
+    sampled, dtype = response_mask.bool(), token_level_rewards.dtype
+    decay = torch.ones_like(sampled, dtype=torch.float64).masked_fill(sampled, _setting(config, "gamma", 1.0))
+    returns = _reverse_scan(token_level_rewards * sampled, decay) * sampled
+    return (masked_whiten(returns, sampled) * sampled).to(dtype), returns.to(dtype)
+
+
+@register_adv_est(AdvantageEstimator.REINFORCE_PLUS_PLUS_BASELINE)
+def compute_reinforce_plus_plus_baseline_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
+) -> Estimate:
+    """The score less its group's mean, whitened over the batch's tokens."""
+    centred = _Groups(index, token_level_rewards).centred_scores()[:, None].expand_as(response_mask)
+    advantages = (masked_whiten(centred, response_mask) * response_mask).to(token_level_rewards.dtype)
+    return advantages, advantages
+
+
+@register_adv_est(AdvantageEstimator.REMAX)
+def compute_remax_outcome_advantage(
+    token_level_rewards: Tensor, reward_baselines: Tensor, response_mask: Tensor, config: Any = None, index: Any = None
+) -> Estimate:
+    """The reward to go, less the score of the prompt's greedy response."""
+    mask = response_mask.to(token_level_rewards.dtype)
+    returns = (token_level_rewards * mask).flip(-1).cumsum(-1).flip(-1) * mask
+    return returns - reward_baselines[:, None] * mask, returns

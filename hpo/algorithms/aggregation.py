@@ -1,0 +1,49 @@
+"""From a loss for each token to one number, in a way that does not depend on how the rows were split up."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hpo.algorithms.masked import masked_sum
+from hpo.registry import LOSS_AGGREGATIONS
+
+
+@dataclass(frozen=True)
+class LossTotals:
+    """The denominators of a whole mini-batch. With them, the losses of its micro-batches add up to its loss."""
+
+    tokens: float
+    sequences: float
+    response_length: int
+    # For each row at hand, the trained tokens of its episode: more than its own if the episode has other rows.
+    sequence_tokens: Tensor
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "LossTotals":
+        """The totals of a batch that is complete in itself."""
+        counts = mask.sum(-1)
+        return cls(float(counts.sum()), float((counts > 0).sum()), mask.shape[-1], counts)
+
+
+def agg_loss(loss_mat: Tensor, loss_mask: Tensor, loss_agg_mode: str, totals: LossTotals | None = None) -> Tensor:
+    """The sum of these rows' token losses, divided by the mode's count over `totals` (by default, these rows)."""
+    weights = token_weights(loss_agg_mode, totals or LossTotals.of(loss_mask))
+    return (masked_sum(loss_mat, loss_mask, axis=-1) * weights.to(loss_mat)).sum()
+
+
+def token_weights(loss_agg_mode: str, totals: LossTotals) -> Tensor:
+    """For each row, the weight of one of its tokens in the mini-batch's loss."""
+    own = totals.sequence_tokens.double()
+    match loss_agg_mode:
+        case "token-mean":
+            divisor = torch.full_like(own, totals.tokens)
+        case "seq-mean-token-sum":
+            divisor = torch.full_like(own, totals.sequences)
+        case "seq-mean-token-mean":
+            divisor = own * totals.sequences
+        case "seq-mean-token-sum-norm":
+            divisor = torch.full_like(own, totals.sequences * totals.response_length)
+        case _:
+            raise ValueError(f"Unknown loss_agg_mode {loss_agg_mode!r}. Known: {', '.join(LOSS_AGGREGATIONS)}")
+    return torch.where(divisor > 0, 1 / divisor, 0)

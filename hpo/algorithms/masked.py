@@ -1,0 +1,25 @@
+"""Statistics over the unmasked entries of a tensor. All stay finite when nothing is unmasked."""
+
+import torch
+from torch import Tensor
+
+
+def masked_sum(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    # `where`, because a NaN under the mask would survive a multiplication by zero.
+    return (torch.where(mask.bool(), values, 0) * mask).sum(dim=axis)
+
+
+def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    count = mask.sum(dim=axis)
+    return masked_sum(values, mask, axis) / torch.where(count > 0, count, 1)
+
+
+def masked_var(values: Tensor, mask: Tensor) -> Tensor:
+    """The unbiased variance."""
+    return masked_sum((values - masked_mean(values, mask)) ** 2, mask) / (mask.sum() - 1).clamp(min=1)
+
+
+def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """Shift and scale to mean 0 and variance 1 over the unmasked entries."""
+    precise = values.double()
+    return ((precise - masked_mean(precise, mask)) * torch.rsqrt(masked_var(precise, mask) + 1e-8)).to(values.dtype)

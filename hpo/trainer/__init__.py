@@ -1,0 +1,1 @@
+"""The controller: one loop that collects episodes and trains on them."""

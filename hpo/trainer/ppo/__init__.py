@@ -1,0 +1,1 @@
+"""The import paths that verl plug-ins use."""
