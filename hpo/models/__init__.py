@@ -1,0 +1,1 @@
+"""Running a transformers model on packed rows, each token once."""

@@ -1,0 +1,143 @@
+"""Packed attention on GPU: one call of a variable-length kernel.
+
+Each response is a sequence whose keys are its prompt's followed by its own. The causal mask is aligned at the bottom
+right, so the response's last token sees them all. Gathering the keys repeats the prompt's for one layer at a time.
+"""
+
+import importlib.util
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from hpo.errors import HpoError
+from hpo.models.attention_blocks import visible
+from hpo.models.packing import PackedGroup, joined
+
+_TILE = 512  # Queries at a time in the SDPA kernel, which bounds its mask's size.
+
+
+@dataclass(frozen=True)
+class Sequences:
+    key_index: Tensor  # The packed place of every key, sequence after sequence.
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_offsets: Tensor
+    key_offsets: Tensor
+
+    def kernel_arguments(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_offsets, self.key_offsets, max(self.query_lengths), max(self.key_lengths)
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, float, int | None], Tensor]
+
+
+class VarlenAttention:
+    def __init__(self, groups: Sequence[PackedGroup], device: torch.device, kernel: Kernel | None = None) -> None:
+        self._groups, self._device, self._kernel = groups, device, kernel
+        self._sequences: dict[int | None, Sequences] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
+    ) -> Tensor:
+        if window not in self._sequences:
+            self._sequences[window] = _sequences(self._groups, window, self._device)
+        sequences = self._sequences[window]
+        key, value = _Gather.apply(key, sequences.key_index), _Gather.apply(value, sequences.key_index)
+        kernel = self._kernel or best_kernel(query.device, query.dtype)
+        return kernel(query.contiguous(), key, value, sequences, scale, window)
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select`, with the gradients of a row's copies summed in float32 and not in bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        grad = grads[0].to(torch.promote_types(grads[0].dtype, torch.float32))
+        return grad.new_zeros(ctx.shape).index_add_(0, ctx.index, grad).to(grads[0].dtype), None
+
+
+def _sequences(groups: Sequence[PackedGroup], window: int | None, device: torch.device) -> Sequences:
+    spans: list[tuple[range, range]] = []  # (keys before the queries, the queries)
+    for group in groups:
+        reach = group.prompt if window is None else group.prompt[max(len(group.prompt) - window + 1, 0) :]
+        spans += [(range(0), group.prompt), *((reach, response) for response in group.responses)]
+    query_lengths = [len(own) for _, own in spans]
+    key_lengths = [len(before) + len(own) for before, own in spans]
+    query_offsets, key_offsets = (
+        torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        for lengths in (query_lengths, key_lengths)
+    )
+    key_index = joined([np.arange(part.start, part.stop) for pair in spans for part in pair], device)
+    return Sequences(key_index, query_lengths, key_lengths, query_offsets, key_offsets)
+
+
+def flash_attn_kernel(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences, scale: float, window: int | None) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    reach = (-1, -1) if window is None else (window - 1, 0)
+    return flash_attn_varlen_func(
+        q, k, v, *seqs.kernel_arguments(), softmax_scale=scale, causal=True, window_size=reach
+    )
+
+
+def torch_kernel(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences, scale: float, window: int | None) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    reach = (-1 if window is None else window - 1, 0)
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return varlen_attn(q, k, v, *seqs.kernel_arguments(), scale=scale, window_size=reach, enable_gqa=True)  # type: ignore[return-value]
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    return varlen_attn(q, k, v, *seqs.kernel_arguments(), scale=scale, window_size=reach)  # type: ignore[return-value]
+
+
+def sdpa_kernel(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences, scale: float, window: int | None) -> Tensor:
+    """The same result from SDPA, a sequence at a time: for float32 and for GPUs that the fused kernels leave out."""
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    outputs = []
+    for queries, keys, values in zip(
+        q.split(seqs.query_lengths), k.split(seqs.key_lengths), v.split(seqs.key_lengths), strict=True
+    ):
+        for offset in range(0, len(queries), _TILE):
+            tile, position = queries[offset : offset + _TILE], len(keys) - len(queries) + offset
+            seen = slice(0 if window is None else max(position - window + 1, 0), position + len(tile))
+            mask = visible(len(tile), seen.stop - seen.start, position - seen.start, window, q.device)
+            tile, tile_keys, tile_values = (part.transpose(0, 1)[None] for part in (tile, keys[seen], values[seen]))
+            output = scaled_dot_product_attention(tile, tile_keys, tile_values, attn_mask=mask, scale=scale)
+            outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@cache
+def best_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    if device.type != "cuda" or dtype.itemsize > 2 or torch.cuda.get_device_capability(device) < (8, 0):
+        return sdpa_kernel
+    kernel = flash_attn_kernel if importlib.util.find_spec("flash_attn") else torch_kernel
+    check_kernel(kernel, device, dtype)
+    return kernel
+
+
+@torch.no_grad()
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    """A kernel that aligned its mask at the top left would train on nonsense and report nothing, so try it first."""
+    groups = [PackedGroup(range(9), (range(9, 13), range(13, 20)))]
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(20, heads, 64, generator=generator).to(device, dtype) for heads in (4, 2, 2))
+    for window in (None, 5):
+        got, want = (VarlenAttention(groups, device, each)(q, k, v, 0.125, window, 0) for each in (kernel, sdpa_kernel))
+        if not torch.allclose(got, want, atol=0.05):
+            raise HpoError(
+                f"Attention by {kernel.__name__} disagrees with SDPA on {device}. Try another version of it."
+            )
