@@ -1,0 +1,67 @@
+"""A user's reward function, as reward managers are given it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from hpo.errors import ConfigError, RewardError
+from hpo.plugins import import_object, import_plugins
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Takes the place of a result, so that an error is never mistaken for a score."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    """Where any process finds the function."""
+
+    location: str = "hpo.rewards.scorers"
+    name: str = "default_compute_score"
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    plugins: tuple[str, ...] = ()
+
+    def load(self) -> "partial[Any]":
+        import_plugins(self.plugins)
+        function = import_object(self.location, self.name)
+        if not callable(function):
+            raise ConfigError(f"{self.name} in {self.location} is not a function.")
+        return partial(function, **self.kwargs)
+
+    def timed_out(self, seconds: float) -> Failure:
+        return Failure(f"{self.name} in {self.location} timed out after {seconds:g} s (reward_model.timeout).")
+
+
+class RewardFunction(ABC):
+    """Called like the function itself, from any thread. A call ends within its time limit."""
+
+    def __init__(self, source: FunctionSource, timeout: float) -> None:
+        self.source = source
+        self.timeout = timeout
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        (result,) = self._run([(args, kwargs)], self.timeout)
+        if isinstance(result, Failure):
+            raise RewardError(result.reason)
+        return result
+
+    def map(self, calls: Sequence[dict[str, Any]], samples_per_call: int = 1) -> list[Any]:
+        """Run keyword calls side by side. One that raises or runs out of time gives a `Failure`."""
+        return self._run([((), call) for call in calls], self.timeout * samples_per_call)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        # A manager with a process pool of its own sends its workers the function itself.
+        return FunctionSource.load, (self.source,)
+
+    @abstractmethod
+    def _run(self, calls: Sequence[Arguments], seconds: float) -> list[Any]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

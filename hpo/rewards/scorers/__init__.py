@@ -1,0 +1,39 @@
+"""The default scorers, chosen by a row's `data_source`. They keep verl's rules, so that its users' rewards stay."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hpo.errors import DataError
+from hpo.rewards.scorers import boxed, dapo, numbers, symbolic
+
+Scorer = Callable[[str, str], Any]
+
+_BY_NAME: dict[str, Scorer] = {
+    "openai/gsm8k": numbers.gsm8k_score,
+    "lighteval/MATH": boxed.score,
+    "DigitalLearningGmbH/MATH-lighteval": boxed.score,
+    "HuggingFaceH4/MATH-500": boxed.score,
+    "math_dapo": dapo.score,
+    "math": dapo.score,
+    "math_dapo_reasoning": dapo.score,
+    "hpo/addition": numbers.last_number_score,
+}
+_BY_PREFIX: dict[str, Scorer] = {"aime": dapo.score, "numina_": symbolic.score}
+
+
+def scorer_for(data_source: str) -> Scorer:
+    by_prefix = (scorer for prefix, scorer in _BY_PREFIX.items() if data_source.startswith(prefix))
+    scorer = _BY_NAME.get(data_source) or next(by_prefix, None)
+    if scorer is None:
+        known = ", ".join([*_BY_NAME, *(f"{prefix}*" for prefix in _BY_PREFIX)])
+        raise DataError(
+            f"There is no default scorer for the data_source {data_source!r}. Known: {known}. "
+            "For any other, set custom_reward_function.path."
+        )
+    if scorer is symbolic.score:
+        symbolic.require_math_verify()
+    return scorer
+
+
+def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Any:
+    return scorer_for(data_source)(solution_str, str(ground_truth))

@@ -1,0 +1,1 @@
+"""One class for each role that runs a model, the engines that generate, and the reward managers."""

@@ -1,0 +1,21 @@
+"""The frozen policy that KL terms measure against."""
+
+from hpo.config.layout import Layout
+from hpo.config.schema import Config
+from hpo.models.token_models import PolicyModel
+from hpo.protocol import DataProto
+from hpo.single_controller.base.decorator import Dispatch, register
+from hpo.workers.model_worker import ModelWorker
+
+
+class ReferenceWorker(ModelWorker):
+    def __init__(self, config: Config, layout: Layout) -> None:
+        super().__init__(config, layout)
+        roles = config.actor_rollout_ref
+        self.module = PolicyModel(*self._load(roles.model, roles.ref.fsdp_config))
+        self.module.requires_grad_(False)
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_ref_log_prob(self, data: DataProto) -> DataProto:
+        temperature = self.config.actor_rollout_ref.rollout.temperature
+        return self._infer(data, lambda rows: {"ref_log_prob": self.module(rows, temperature)[0]})

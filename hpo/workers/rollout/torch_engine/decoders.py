@@ -1,0 +1,169 @@
+"""Two ways to get the next token's logits for a changing set of samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpo.models.attention import hidden_states, packed_attention
+from hpo.models.packing import joined, pack
+from hpo.workers.rollout.torch_engine.decode_attention import DecodeAttention
+from hpo.workers.rollout.torch_engine.kv_cache import KVRows, KVShape
+from hpo.workers.rollout.torch_engine.sample import Sample
+
+_FIRST_WIDTH = 64  # Places for a sample's own tokens. They double when full, so copies are rare.
+
+
+class Decoder(ABC):
+    def __init__(self, model: Any, budget_bytes: int) -> None:
+        self.model = model
+        self.shape = KVShape.of(model)
+        self.budget_tokens = budget_bytes // self.shape.bytes_per_token
+
+    @property
+    @abstractmethod
+    def samples(self) -> list[Sample]:
+        """The running samples, in the order of `advance`'s rows."""
+
+    @abstractmethod
+    def footprint(self, samples: Sequence[Sample]) -> int:
+        """The tokens of cache that these samples need, if they all run to their caps together."""
+
+    @abstractmethod
+    def start(self, samples: Sequence[Sample]) -> Tensor:
+        """Add samples to the running ones. Returns the logits of their first tokens."""
+
+    @abstractmethod
+    def advance(self) -> Tensor:
+        """Feed each running sample its last token. Returns the logits of its next."""
+
+    @abstractmethod
+    def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
+        """Forget running samples, and every context that is neither in use nor the one to keep."""
+
+    @abstractmethod
+    def free_memory(self) -> None:
+        """Give up the room that is reserved. No sample is running."""
+
+
+class SharedPrefixDecoder(Decoder):
+    """Prefills each context once, and holds its keys and values once."""
+
+    def __init__(self, model: Any, budget_bytes: int) -> None:
+        super().__init__(model, budget_bytes)
+        self.contexts, self.own = KVRows(self.shape), KVRows(self.shape)
+        self._lengths: dict[bytes, int] = {}
+        self._last_states: dict[bytes, Tensor] = {}  # For a context's samples that start later than the first.
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self.own.owners
+
+    def footprint(self, samples: Sequence[Sample]) -> int:
+        contexts = len({sample.context_key for sample in samples})
+        return contexts * max(len(s.context) for s in samples) + len(samples) * max(s.room for s in samples)
+
+    def start(self, samples: Sequence[Sample]) -> Tensor:
+        new = {sample.context_key: sample.context for sample in samples if sample.context_key not in self._lengths}
+        self._lengths |= {key: len(context) for key, context in new.items()}
+        self._reserve([*self.samples, *samples])
+        if new:
+            self._prefill(new)
+        self.own.owners += samples
+        return self._head(torch.stack([self._last_states[sample.context_key] for sample in samples]))
+
+    def _reserve(self, samples: Sequence[Sample]) -> None:
+        """Size both caches for these samples. Room to spare is kept while the budget allows it."""
+        contexts, own, room = self.contexts, self.own, max(sample.room for sample in samples)
+        needed = len(self._lengths), max(self._lengths.values()), len(samples), min(room, max(own.width, _FIRST_WIDTH))
+        roomy = tuple(map(max, needed, (contexts.rows, contexts.width, own.rows, own.width)))
+        sizes = roomy if roomy[0] * roomy[1] + roomy[2] * max(roomy[3], room) <= self.budget_tokens else needed
+        changes = [(contexts, sizes[0], sizes[1]), (own, sizes[2], sizes[3])]
+        for cache, rows, width in sorted(changes, key=lambda c: c[1] * c[2] - c[0].rows * c[0].width):
+            cache.resize(rows, width)  # The one that shrinks goes first.
+
+    def _prefill(self, contexts: dict[bytes, np.ndarray]) -> None:
+        device, first_row = self.shape.device, len(self.contexts.owners)
+        packed = pack(list(contexts.values()), [np.empty(0)] * len(contexts), list(contexts), device)
+        rows = joined([np.full(len(ids), first_row + number) for number, ids in enumerate(contexts.values())], device)
+        attention = packed_attention(packed.groups, device)
+
+        def store_and_attend(
+            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
+        ) -> Tensor:
+            self.contexts.layers[layer][0][rows, :, packed.position_ids] = key
+            self.contexts.layers[layer][1][rows, :, packed.position_ids] = value
+            return attention(query, key, value, scale, window, layer)
+
+        hidden = hidden_states(self.model, packed.input_ids, packed.position_ids, store_and_attend)
+        self.contexts.owners += contexts
+        self._last_states.update(zip(contexts, hidden[[group.prompt.stop - 1 for group in packed.groups]], strict=True))
+
+    def advance(self) -> Tensor:
+        samples, keys = self.samples, self.contexts.owners
+        own_lengths = [sample.own_length for sample in samples]
+        if max(own_lengths) > self.own.width:
+            self.own.resize(self.own.rows, min(2 * self.own.width, max(sample.room for sample in samples)))
+        row_of = {key: row for row, key in enumerate(keys)}
+        prompt_rows = [row_of[sample.context_key] for sample in samples]
+        attention = DecodeAttention(
+            self.contexts, self.own, [self._lengths[key] for key in keys], prompt_rows, own_lengths
+        )
+        last_tokens = torch.tensor([sample.tokens[-1] for sample in samples], device=self.shape.device)
+        return self._head(hidden_states(self.model, last_tokens, attention.positions, attention))
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(hidden)
+
+    def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
+        self.own.release(set(samples), max((sample.own_length for sample in self.samples), default=0))
+        unused = self._lengths.keys() - {sample.context_key for sample in self.samples} - {keep_context}
+        self.contexts.release(unused, max(self._lengths.values(), default=0))
+        for key in unused:
+            del self._lengths[key], self._last_states[key]
+
+    def free_memory(self) -> None:
+        self.contexts.resize(0, 0)
+        self.own.resize(0, 0)
+
+
+class PlainDecoder(Decoder):
+    """Runs each sample by itself, with the model's own cache: right for any model, and slow."""
+
+    def __init__(self, model: Any, budget_bytes: int) -> None:
+        super().__init__(model, budget_bytes)
+        self._caches: dict[Sample, dict[str, Any]] = {}
+
+    @property
+    def samples(self) -> list[Sample]:
+        return list(self._caches)
+
+    def footprint(self, samples: Sequence[Sample]) -> int:
+        return sum(len(sample.context) + sample.room for sample in samples)
+
+    def start(self, samples: Sequence[Sample]) -> Tensor:
+        return torch.stack([self._next_logits(sample) for sample in samples])
+
+    def advance(self) -> Tensor:
+        return self.start(self.samples)
+
+    def _next_logits(self, sample: Sample) -> Tensor:
+        cache = self._caches.get(sample, {})
+        unseen = [sample.tokens[-1]] if cache else [*sample.request.prompt_ids, *sample.tokens]
+        last_only = {"logits_to_keep": 1} if self.model._supports_logits_to_keep() else {}
+        output = self.model(
+            input_ids=torch.tensor([unseen], device=self.shape.device), use_cache=True, **cache, **last_only
+        )
+        # Recurrent models have another name for their cache, and a model with neither starts over each time.
+        self._caches[sample] = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        return output.logits[0, -1]
+
+    def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
+        for sample in samples:
+            del self._caches[sample]
+
+    def free_memory(self) -> None:
+        """Nothing is reserved beyond the samples' own caches."""

@@ -1,0 +1,167 @@
+"""The `Engine` interface around a `Batcher`, which computes on a thread so that the event loop stays free."""
+
+import asyncio
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpo.config.worker_schema import DTYPES, RolloutConfig
+from hpo.errors import EngineError
+from hpo.models.loading import is_packed, load_model
+from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, register_engine
+from hpo.workers.rollout.torch_engine.batcher import Batcher
+from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
+from hpo.workers.rollout.torch_engine.sample import Sample
+
+_GIB = 1 << 30
+_CPU_CACHE_GIB = 4  # A constant, since a budget that followed the free memory would change the batching.
+
+
+@register_engine("torch")
+class TorchEngine(Engine):
+    def __init__(self, setup: EngineSetup) -> None:
+        super().__init__(setup)
+        rollout = setup.config.actor_rollout_ref.rollout
+        self.model = _model_to_decode_from(setup)
+        self.reproducible = self.model.device.type == "cpu"
+        decoder_class = SharedPrefixDecoder if is_packed(self.model) else PlainDecoder
+        self.batcher = Batcher(
+            decoder_class(self.model, _cache_budget(rollout, self.model.device)),
+            partial(setup.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
+            rollout.max_num_seqs,
+            rollout.max_num_batched_tokens,
+        )
+        self._thread = ThreadPoolExecutor(1, "hpo-engine")
+        self._batcher_lock = asyncio.Lock()
+        self._open: dict[Sample, asyncio.Future[Generation]] = {}
+        self._arrived: list[Sample] = []
+        self._cancelled: set[Sample] = set()
+        self._driver: asyncio.Task[None] | None = None
+        self._paused = False
+        self._failure: Exception | None = None
+
+    async def generate(self, request: GenerationRequest) -> Generation:
+        if self._failure:
+            raise self._failure
+        sample = Sample(request)
+        self._check(sample)
+        future = self._open[sample] = asyncio.get_running_loop().create_future()
+        self._arrived.append(sample)
+        self._start_driver()
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._open.pop(sample, None)
+            self._cancelled.add(sample)
+            raise
+
+    def _check(self, sample: Sample) -> None:
+        if not len(sample.context) or sample.room < 1:
+            raise EngineError("A request needs at least one prompt token, and room for at least one new token.")
+        decoder = self.batcher.decoder
+        if (needed := decoder.footprint([sample])) > decoder.budget_tokens:
+            raise EngineError(
+                f"One sample of up to {needed:,} tokens needs {needed * decoder.shape.bytes_per_token / _GIB:.3g} GiB "
+                "of KV cache, which is over the budget. Raise actor_rollout_ref.rollout.kv_cache_gib."
+            )
+
+    async def abort(self, request_ids: Collection[str] | None = None) -> None:
+        async with self._batcher_lock:
+            ending = [s for s in self._open if request_ids is None or s.request.request_id in request_ids]
+            self._cancelled.update(ending)
+            self._answer(ending)
+
+    async def pause(self) -> None:
+        self._paused = True
+        if self._driver:
+            await asyncio.wait([self._driver])
+
+    async def resume(self) -> None:
+        self._paused = False
+        self._start_driver()
+
+    async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
+        async with self._batcher_lock:
+            if self.model is not self.setup.actor_model:
+                _copy_weights(buckets, self.model)
+            self._update_batcher()
+            self.batcher.forget_cache()
+            self.version = version
+
+    async def sleep(self) -> None:
+        async with self._batcher_lock:
+            self._update_batcher()
+            self.batcher.forget_cache(free_memory=True)
+
+    async def wake(self) -> None:
+        """The cache grows again as requests need it."""
+
+    async def close(self) -> None:
+        await self.pause()
+        await self.abort()
+        self._thread.shutdown()
+
+    def _start_driver(self) -> None:
+        # It starts on the loop's next turn, after every request that was made on this one.
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+
+    async def _drive(self) -> None:
+        try:
+            while self._open and not self._paused:
+                async with self._batcher_lock:
+                    self._update_batcher()
+                    if self._open:
+                        step = self._thread.submit(self.batcher.step, self.version)
+                        self._answer(await asyncio.wrap_future(step))
+        except Exception as error:
+            self._failure = error
+            for future in self._open.values():
+                if not future.done():
+                    future.set_exception(error)
+            self._open.clear()
+
+    def _update_batcher(self) -> None:
+        """Pass on what came and went while it was busy."""
+        self.batcher.add(self._arrived)
+        if self._cancelled:
+            self.batcher.drop(self._cancelled)
+        self._arrived, self._cancelled = [], set()
+
+    def _answer(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            future = self._open.pop(sample, None)
+            if future is not None and not future.done():
+                future.set_result(sample.result())
+
+
+def _model_to_decode_from(setup: EngineSetup) -> Any:
+    """The actor's own weights if they have the right type. Otherwise a copy, which `load_weights` keeps current."""
+    roles, actor = setup.config.actor_rollout_ref, setup.actor_model
+    name = DTYPES.get(roles.rollout.dtype) or setup.layout.compute_dtype(roles.actor.fsdp_config)
+    dtype = getattr(torch, name)
+    if actor is not None and actor.dtype == dtype:
+        return actor
+    return load_model(roles.model, dtype, torch.device(setup.layout.device) if actor is None else actor.device)
+
+
+def _cache_budget(rollout: RolloutConfig, device: torch.device) -> int:
+    if rollout.kv_cache_gib is not None or device.type == "cpu":
+        return int((rollout.kv_cache_gib or _CPU_CACHE_GIB) * _GIB)
+    return int(rollout.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory)
+
+
+@torch.no_grad()
+def _copy_weights(buckets: Iterable[Mapping[str, Tensor]], model: Any) -> None:
+    missing = dict(model.named_parameters())
+    for bucket in buckets:
+        for name, weight in bucket.items():
+            if name not in missing or missing[name].shape != weight.shape:
+                raise EngineError(f"The engine's model has no place for the weight {name} {tuple(weight.shape)}.")
+            missing.pop(name).copy_(weight)
+    if missing:
+        raise EngineError(f"The weight update left out {len(missing)} weights, such as {min(missing)}.")
