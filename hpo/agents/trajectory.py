@@ -1,0 +1,82 @@
+"""What an episode leaves behind."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpo.workers.rollout.engine import Generation, StopReason
+
+
+@dataclass(eq=False)
+class Row:
+    """One sequence to train on. The response runs from the first sampled token to the last, observations included."""
+
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    sampled: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
+    log_probs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # The engine's; 0 if not sampled.
+    versions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # Of the weights; -1 if not sampled.
+
+    def __len__(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
+
+    def is_prefix_of(self, context: np.ndarray) -> bool:
+        return np.array_equal(context[: len(self)], np.concatenate([self.prompt_ids, self.response_ids]))
+
+    def extend(self, observed: np.ndarray, generation: Generation) -> None:
+        gap, length = len(observed), len(generation.token_ids)
+        self.response_ids = np.concatenate([self.response_ids, observed, generation.token_ids], dtype=np.int64)
+        self.sampled = np.concatenate([self.sampled, np.zeros(gap, np.bool_), np.ones(length, np.bool_)])
+        self.log_probs = np.concatenate([self.log_probs, np.zeros(gap), generation.log_probs], dtype=np.float32)
+        self.versions = np.concatenate([self.versions, np.full(gap, -1), generation.versions], dtype=np.int32)
+
+
+@dataclass
+class Turn:
+    row: int
+    end: int  # One past its last token, in that row's response.
+    stop_reason: StopReason
+    reward: float | None = None
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """An episode's rows and turns. If any turn has a reward, no reward manager is asked for one."""
+
+    rows: list[Row] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)  # Logged like a reward's.
+
+    def add_turn(self, context: np.ndarray, generation: Generation) -> Turn:
+        """Record tokens with the context that they were sampled in, in a new row unless that extends the last."""
+        if not self.rows or not self.rows[-1].is_prefix_of(context):
+            self.rows.append(Row(context))
+        row = self.rows[-1]
+        if len(generation.token_ids):
+            row.extend(context[len(row) :], generation)
+        self.turns.append(Turn(len(self.rows) - 1, len(row.response_ids), generation.stop_reason))
+        return self.turns[-1]
+
+    @property
+    def stop_reason(self) -> StopReason:
+        return self.turns[-1].stop_reason
+
+    @property
+    def response_ids(self) -> np.ndarray:
+        """The responses of all rows, end to end. An episode's token rewards line up with these."""
+        return np.concatenate([row.response_ids for row in self.rows])
+
+    @property
+    def sampled(self) -> np.ndarray:
+        return np.concatenate([row.sampled for row in self.rows])
+
+    def turn_rewards(self) -> np.ndarray | None:
+        """Each turn's reward on its last token, or None if no turn has one."""
+        if all(turn.reward is None for turn in self.turns):
+            return None
+        starts = np.cumsum([0, *(len(row.response_ids) for row in self.rows)])
+        rewards = np.zeros(starts[-1], np.float32)
+        for turn in self.turns:
+            rewards[max(starts[turn.row] + turn.end - 1, 0)] += turn.reward or 0
+        return rewards

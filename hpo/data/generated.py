@@ -1,0 +1,24 @@
+"""The quickstart's task, which needs no download."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from hpo.errors import DataError
+from hpo.seeding import derive_seed
+
+_TEST_ROWS = 32
+
+
+def generated_rows(name: str) -> Iterator[dict[str, Any]]:
+    """The 100 sums of two digits, split so that validation asks what training never did."""
+    pairs = sorted(product(range(10), repeat=2), key=lambda pair: derive_seed(*pair))
+    splits = {"addition/train": pairs[_TEST_ROWS:], "addition/test": pairs[:_TEST_ROWS]}
+    if name not in splits:
+        raise DataError(f"There is no generated task called {name!r}. Known: {', '.join(splits)}.")
+    for a, b in splits[name]:
+        yield {
+            "data_source": "hpo/addition",
+            "prompt": [{"role": "user", "content": f"What is {a} + {b}?"}],
+            "reward_model": {"style": "rule", "ground_truth": str(a + b)},
+        }

@@ -1,0 +1,31 @@
+"""The interface of a destination for metrics."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpo.config.schema import Config
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    config: Config
+    folder: Path
+    first_step: int  # The steps already taken: above 0 after a resume.
+    total_steps: int
+
+
+class Logger(ABC):
+    @abstractmethod
+    def log(self, step: int, metrics: Metrics) -> None:
+        """Record metrics. A step may be logged again, with more of them."""
+
+    @abstractmethod
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """Show validation samples, each with an `input`, an `output` and a `score`."""
+
+    @abstractmethod
+    def close(self, failed: bool) -> None: ...

@@ -1,0 +1,65 @@
+"""TensorBoard and Weights & Biases. Each is an extra."""
+
+import os
+import textwrap
+from typing import Any
+
+from hpo import atomic
+from hpo.config.saving import without_secrets
+from hpo.errors import HpoError, import_extra
+from hpo.tracking.logger import Logger, Metrics, RunInfo
+
+_SAMPLE_COLUMNS = ["input", "output", "score"]
+
+
+class TensorBoardLogger(Logger):
+    def __init__(self, run: RunInfo) -> None:
+        import_extra("tensorboard", "tensorboard", "trainer.logger=tensorboard")
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = os.environ.get("TENSORBOARD_DIR") or run.folder / "tensorboard"
+        # Purging hides the steps that an interrupted run wrote after its checkpoint.
+        self._writer = SummaryWriter(folder, purge_step=run.first_step + 1 if run.first_step else None)
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        text = "\n\n".join("\n".join(f"{name}: {sample[name]}" for name in _SAMPLE_COLUMNS) for sample in samples)
+        self._writer.add_text("val/generations", textwrap.indent(text, "    "), step)  # Indented, it is not Markdown.
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class WandbLogger(Logger):
+    def __init__(self, run: RunInfo) -> None:
+        self._wandb = import_extra("wandb", "wandb", "trainer.logger=wandb")
+        trainer, id_file = run.config.trainer, run.folder / "wandb_run_id.txt"
+        run_id = id_file.read_text().strip() if run.first_step and id_file.exists() else None
+        try:
+            self._run = self._wandb.init(
+                project=trainer.project_name,
+                name=trainer.experiment_name,
+                config=without_secrets(run.config),
+                dir=os.environ.get("WANDB_DIR") or run.folder,
+                id=run_id,
+                resume="allow" if run_id else None,
+            )
+        except self._wandb.Error as error:
+            raise HpoError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from error
+        atomic.write_text(id_file, self._run.id)
+        # wandb's own counter cannot go back, and after a resume it would drop the steps that are taken again.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        rows = [[sample[name] for name in _SAMPLE_COLUMNS] for sample in samples]
+        self._run.log({"step": step, "val/generations": self._wandb.Table(columns=_SAMPLE_COLUMNS, data=rows)})
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,55 @@
+"""From scores to advantages: the KL penalty, then the configured estimator."""
+
+import inspect
+
+import torch
+
+from hpo.algorithms.advantages import get_adv_estimator_fn
+from hpo.algorithms.kl import get_kl_controller, kl_penalty
+from hpo.algorithms.masked import masked_mean
+from hpo.config.schema import AlgorithmConfig
+from hpo.errors import HpoError
+from hpo.protocol import DataProto
+from hpo.trainer.batch import Episodes
+
+
+class Advantages:
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._config = config
+        self._estimator = get_adv_estimator_fn(config.adv_estimator)
+        self.kl_controller = get_kl_controller(config.kl_ctrl)
+
+    def add_to(self, batch: DataProto) -> dict[str, float]:
+        """Add token_level_rewards, advantages and returns to the batch. Returns the KL penalty's metrics."""
+        episodes, metrics = Episodes(batch), {}
+        rewards, mask = episodes.padded("token_level_scores"), episodes.padded("response_mask").long()
+        if self._config.use_kl_in_reward:
+            kl = (
+                kl_penalty(episodes.padded("old_log_probs"), episodes.padded("ref_log_prob"), self._config.kl_penalty)
+                * mask
+            )
+            coefficient, mean_kl = self.kl_controller.value, masked_mean(kl, mask, axis=-1).mean().item()
+            rewards = rewards - coefficient * kl
+            self.kl_controller.update(mean_kl, len(mask))
+            metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}
+        batch.non_tensor_batch["token_level_rewards"] = episodes.to_rows(rewards)
+        arguments = {
+            "token_level_rewards": rewards,
+            "response_mask": mask,
+            "index": episodes.first("uid"),
+            "config": self._config,
+        }
+        if self._config.adv_estimator == "remax":
+            arguments["reward_baselines"] = torch.from_numpy(episodes.first("reward_baseline")).float()
+        if "values" in batch.non_tensor_batch:
+            arguments |= {"values": episodes.padded("values"), "gamma": self._config.gamma, "lam": self._config.lam}
+        parameters = inspect.signature(self._estimator).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        for name, values in zip(("advantages", "returns"), self._estimator(**arguments), strict=True):
+            if values.shape != mask.shape or not values[mask.bool()].isfinite().all():
+                raise HpoError(
+                    f"The {name} from {self._config.adv_estimator} must be finite, in the shape {tuple(mask.shape)}."
+                )
+            batch.non_tensor_batch[name] = episodes.to_rows(torch.where(mask.bool(), values, 0))
+        return metrics

@@ -1,0 +1,88 @@
+"""The training batch: a `DataProto` of ragged rows.
+
+| Column | For each row |
+|-|-|
+| prompt_ids | The context. A group's rows hold the same array |
+| response_ids, response_mask | The tokens after it, and which of them were sampled |
+| rollout_log_probs, versions | For each token, the engine's log-prob and the weights that sampled it |
+| token_level_scores | The reward at each token, before any KL |
+| uid, episode | The group's name and the episode's number. An episode may have several rows, always adjacent |
+| episode_tokens, reward_baseline | The episode's trained tokens; its group's greedy score, or 0 |
+
+The loop adds old_log_probs, ref_log_prob, values, token_level_rewards, advantages and returns.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hpo.protocol import DataProto, object_column, pad_rows
+from hpo.trainer.groups import Group
+
+_NUMBER_COLUMNS = ("episode", "episode_tokens", "reward_baseline")
+
+
+def build_batch(groups: Sequence[Group]) -> DataProto:
+    rows: list[dict[str, Any]] = []
+    episodes = [(group, sample) for group in groups for sample in group.usable]
+    for episode, (group, sample) in enumerate(episodes):
+        assert sample.token_scores is not None
+        trajectory = sample.trajectory
+        scores = np.split(sample.token_scores, np.cumsum([len(row.response_ids) for row in trajectory.rows]))
+        of_episode = {
+            "uid": group.uid,
+            "episode": episode,
+            "episode_tokens": int(trajectory.sampled.sum()),
+            "reward_baseline": group.baseline.score if group.baseline else 0.0,
+        }
+        rows += [
+            {
+                "prompt_ids": row.prompt_ids,
+                "response_ids": row.response_ids,
+                "response_mask": row.sampled,
+                "rollout_log_probs": row.log_probs,
+                "versions": row.versions,
+                "token_level_scores": row_scores,
+                **of_episode,
+            }
+            for row, row_scores in zip(trajectory.rows, scores[:-1], strict=True)
+            if len(row.response_ids)
+        ]
+    columns = {
+        name: (np.array if name in _NUMBER_COLUMNS else object_column)([row[name] for row in rows]) for name in rows[0]
+    }
+    return DataProto(non_tensor_batch=columns)
+
+
+def trained_values(batch: DataProto, column: str) -> np.ndarray:
+    """A ragged column's values at all trained tokens."""
+    columns = batch.non_tensor_batch
+    return np.concatenate(list(columns[column]))[np.concatenate(list(columns["response_mask"]))]
+
+
+class Episodes:
+    """The batch with one line an episode, since statistics and discounting are over episodes and not rows."""
+
+    def __init__(self, batch: DataProto) -> None:
+        self._columns = batch.non_tensor_batch
+        self._first_rows = np.flatnonzero(np.diff(self._columns["episode"], prepend=-1))
+        self._rows = np.split(np.arange(len(batch)), self._first_rows[1:])
+
+    def first(self, column: str) -> np.ndarray:
+        return self._columns[column][self._first_rows]
+
+    def joined(self, column: str) -> list[np.ndarray]:
+        return [np.concatenate(list(self._columns[column][rows])) for rows in self._rows]
+
+    def padded(self, column: str) -> Tensor:
+        return pad_rows(self.joined(column))
+
+    def to_rows(self, padded: Tensor) -> np.ndarray:
+        """The ragged column of which `padded` is the view."""
+        pieces = []
+        for line, rows in zip(padded.detach().float().numpy(), self._rows, strict=True):
+            ends = np.cumsum([len(response) for response in self._columns["response_ids"][rows]])
+            pieces += np.split(line[: ends[-1]].copy(), ends[:-1])
+        return object_column(pieces)

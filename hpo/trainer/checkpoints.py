@@ -1,0 +1,95 @@
+"""Checkpoints in a run directory.
+
+A checkpoint becomes visible only when it is whole, the tracker file moves only after that, and older ones are removed
+last. So wherever a run is killed, the tracker names a checkpoint that loads.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from hpo import atomic
+from hpo.config.schema import TrainerConfig
+from hpo.errors import CheckpointError
+
+FORMAT_VERSION = 1
+_TRACKER_FILE, _STATE_FILE = "latest_checkpointed_iteration.txt", "trainer.json"
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The controller's part of a checkpoint. Random numbers and the learning rate follow from the step."""
+
+    step: int
+    contents: list[str]
+    roles: list[str]
+    collector: dict[str, Any]
+    kl_coef: float
+    metrics: dict[str, float]  # The step's own, in case the run died before it logged them.
+
+
+class Checkpoints:
+    def __init__(self, config: TrainerConfig) -> None:
+        self._config = config
+        self.folder = Path(config.default_local_dir).expanduser()
+
+    def to_resume(self) -> Path | None:
+        if self._config.resume_mode == "resume_path":
+            return Path(str(self._config.resume_from_path)).expanduser()
+        tracker = self.folder / _TRACKER_FILE
+        if self._config.resume_mode == "disable" or not tracker.exists():
+            return None
+        step = tracker.read_text(errors="replace").strip()
+        if not step.isdecimal():
+            raise CheckpointError(f"{tracker} should hold a step number, and holds {step!r:.40}.")
+        return self._path(int(step))
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """Yield the folder to fill. When the block ends it is the latest checkpoint."""
+        try:
+            with atomic.write_folder(self._path(step)) as folder:
+                yield folder
+            atomic.write_text(self.folder / _TRACKER_FILE, str(step))
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write {self._path(step)}: {error}. Earlier checkpoints are intact."
+            ) from error
+        self.prune(step)
+
+    def prune(self, latest: int) -> None:
+        """Later steps are from a run that was rewound or replaced, and are not this run's to remove."""
+        if (keep := self._config.max_actor_ckpt_to_keep) is None:
+            return
+        found = (re.fullmatch(r"global_step_(0|[1-9][0-9]*)", path.name) for path in self.folder.iterdir())
+        for step in sorted(int(match[1]) for match in found if match and int(match[1]) <= latest)[:-keep]:
+            atomic.remove_folder(self._path(step))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"global_step_{step}"
+
+
+def write_state(folder: Path, state: TrainerState) -> None:
+    (folder / _STATE_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}, indent=1))
+
+
+def read_state(folder: Path) -> TrainerState:
+    path = folder / _STATE_FILE
+    if not path.is_file():
+        reason = (
+            f"it has no {_STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"
+        )
+        raise CheckpointError(f"Cannot resume from {folder}: {reason}.")
+    try:
+        stored = json.loads(path.read_text())
+        if (version := stored.pop("format_version")) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{folder} has format {version}, and this hpo reads format {FORMAT_VERSION}. Upgrade hpo."
+            )
+        return TrainerState(**stored)
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is damaged: {error!r}") from error

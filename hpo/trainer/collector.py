@@ -1,0 +1,160 @@
+"""The one collector: it keeps groups in flight, filters and refills them, and bounds their staleness."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpo.config.schema import Config
+from hpo.data.dataset import PromptDataset
+from hpo.data.sampler import Draw, PromptSampler
+from hpo.errors import HpoError
+from hpo.trainer.group_filters import GroupFilter
+from hpo.trainer.groups import Group, Sample
+from hpo.trainer.rollout import Rollout
+from hpo.trainer.scoring import check_error_rate
+
+
+@dataclass
+class Collected:
+    """A step's groups, in the order in which their prompts were drawn."""
+
+    groups: list[Group] = field(default_factory=list)
+    scored: list[Sample] = field(default_factory=list)  # Those of rejected groups too.
+    draws: int = 0
+    epoch: int = 0
+    error_rate: float = 0.0
+    reward_seconds: float = 0.0  # Spent waiting for rewards after generation had ended.
+
+
+class Collector:
+    """Groups are taken strictly in the order of their draws, so that a long answer is never selected against.
+
+    That order bounds staleness too. At most `max_staleness` batches are started beyond the one being taken, so each
+    is trained on within that many updates of its first token. Synchronous training starts none.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: PromptDataset,
+        sampler: PromptSampler,
+        rollout: Rollout,
+        group_filter: GroupFilter | None = None,
+    ) -> None:
+        self._config, self._dataset, self._sampler, self._rollout = config, dataset, sampler, rollout
+        self._filter = group_filter
+        self._batch_size, self._n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+        self._draws_per_round = config.data.gen_batch_size or self._batch_size
+        self._run_ahead = config.async_training.max_staleness * self._batch_size
+        # Starting a replacement the moment a reward rejects a group lets timing decide what the engine batches.
+        timing_is_free = self._run_ahead > 0 or not rollout.engine.reproducible
+        self._refills_at_once = timing_is_free and rollout.scorer.scope == "group"
+        self._started: deque[tuple[Draw, asyncio.Task[Group]]] = deque()
+        self._to_restart: deque[Draw] = deque()  # In flight when the checkpoint was written.
+
+    def collect(self) -> Collected | None:
+        """The next batch, or None when the data runs out before it is full."""
+        step = Collected()
+        while (wanted := self._batch_size - len(step.groups)) > 0:
+            wave = self._rollout.loop.run(self._wave(wanted, step))
+            if wave is None:
+                return None
+            self._rollout.scorer.score_if_batch_scope(wave)
+            step.reward_seconds += time.perf_counter() - max(group.generated_at for group in wave)
+            step.error_rate = self._check_errors(step)
+            step.groups += [group for group in wave if self._passes(group)]
+        if self._filter and self._filter.scope == "batch":
+            step.groups = [
+                group for group, keep in zip(step.groups, self._filter.keep(step.groups), strict=True) if keep
+            ]
+        if not any(group.usable for group in step.groups):
+            raise HpoError("No sample of this step is left to train on: all were filtered out or lost their baseline.")
+        return step
+
+    async def _wave(self, wanted: int, step: Collected) -> list[Group] | None:
+        """Take `wanted` groups and wait for them, and for any replacements that can start meanwhile."""
+        taken: list[asyncio.Task[Group]] = []
+        finished: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
+        outstanding = 0
+        while wanted or outstanding:
+            if wanted and step.draws < self._max_draws():
+                if (task := self._take(step)) is None:
+                    await _cancel(taken)
+                    return None
+                task.add_done_callback(finished.put_nowait)
+                taken.append(task)
+                wanted, outstanding = wanted - 1, outstanding + 1
+            elif outstanding:
+                group = (await finished.get()).result()
+                outstanding -= 1
+                step.scored += group.everything
+                if any(sample.error for sample in group.everything):
+                    self._check_errors(step, still_to_come=outstanding)
+                if self._refills_at_once and not self._passes(group):
+                    wanted += 1
+            elif taken:
+                break
+            else:
+                raise self._too_few_passed(step)
+        return [task.result() for task in taken]
+
+    def _take(self, step: Collected) -> "asyncio.Task[Group] | None":
+        while len(self._started) <= self._run_ahead:
+            draw = self._to_restart.popleft() if self._to_restart else self._sampler.draw()
+            if draw is None:
+                break
+            playing = self._rollout.play(
+                f"train-{draw.number}",
+                self._dataset[draw.row],
+                self._rollout.training_params,
+                self._n,
+                self._config.needs_greedy_baseline,
+            )
+            self._started.append((draw, asyncio.create_task(playing)))
+        if not self._started:
+            return None
+        draw, task = self._started.popleft()
+        step.draws, step.epoch = step.draws + 1, draw.epoch
+        return task
+
+    def _passes(self, group: Group) -> bool:
+        return self._filter is None or self._filter.scope == "batch" or self._filter.keep([group])[0]
+
+    def _check_errors(self, step: Collected, still_to_come: int = 0) -> float:
+        expected = len(step.scored) + still_to_come * (self._n + self._config.needs_greedy_baseline)
+        return check_error_rate(step.scored, self._config.reward_model.max_error_rate, expected)
+
+    def _max_draws(self) -> float:
+        rounds = self._config.algorithm.filter_groups.max_num_gen_batches
+        return rounds * self._draws_per_round if self._filter and rounds > 0 else math.inf
+
+    def _too_few_passed(self, step: Collected) -> HpoError:
+        return HpoError(
+            f"Only {len(step.groups)} of {step.draws} groups passed the filter ({len(step.groups) / step.draws:.0%}), "
+            f"and a step needs {self._batch_size}. The prompts may be too easy or too hard for this model. "
+            "To draw more, raise algorithm.filter_groups.max_num_gen_batches."
+        )
+
+    def metrics(self, step: Collected) -> dict[str, float]:
+        metrics = {"training/epoch": step.epoch, "reward/error_rate": step.error_rate}
+        if self._filter:
+            metrics["train/num_gen_batches"] = math.ceil(step.draws / self._draws_per_round)
+            metrics["train/filter_pass_rate"] = len(step.groups) / step.draws
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        in_flight = [*(draw for draw, _ in self._started), *self._to_restart]
+        return {"sampler": self._sampler.state_dict(), "in_flight": [list(draw) for draw in in_flight]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sampler.load_state_dict(state["sampler"])
+        self._to_restart = deque(Draw(*draw) for draw in state["in_flight"])
+
+
+async def _cancel(tasks: list[asyncio.Task[Group]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,56 @@
+"""A prompt's episodes, with their rewards."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpo.agents import Trajectory
+from hpo.data.dataset import Prompt
+
+
+@dataclass(eq=False)
+class Sample:
+    """One episode. Once scored, it has either `token_scores` or an `error`."""
+
+    uid: str
+    prompt: Prompt
+    trajectory: Trajectory
+    token_scores: np.ndarray | None = None  # Lined up with `trajectory.response_ids`.
+    extras: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def score(self) -> float:
+        assert self.token_scores is not None
+        return float(self.token_scores.sum(dtype=np.float64))
+
+    def accept(self, token_scores: np.ndarray) -> None:
+        if np.isfinite(token_scores).all():
+            self.token_scores = token_scores
+        else:
+            self.error = f"The reward is {token_scores.sum()}, not a finite number."
+
+
+@dataclass(eq=False)
+class Group:
+    uid: str
+    samples: list[Sample]
+    baseline: Sample | None = None  # ReMax's greedy episode, which is scored and never trained on.
+    generated_at: float = 0.0
+
+    @property
+    def everything(self) -> list[Sample]:
+        return [*self.samples, self.baseline] if self.baseline else self.samples
+
+    @property
+    def usable(self) -> list[Sample]:
+        """The samples that count, in statistics and in the loss. Without its baseline, none does."""
+        if self.baseline and self.baseline.error:
+            return []
+        return [sample for sample in self.samples if sample.error is None]
+
+
+def all_samples(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.everything]

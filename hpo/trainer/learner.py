@@ -1,0 +1,82 @@
+"""The learning half of a step: score with the reference and the critic, estimate advantages, update."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpo.config.passes import Passes
+from hpo.config.schema import Config
+from hpo.protocol import DataProto
+from hpo.tracking.logger import Metrics
+from hpo.trainer.advantages import Advantages
+from hpo.trainer.metrics import batch_metrics, policy_metrics, timed
+from hpo.trainer.roles import Role
+from hpo.trainer.schedule import learning_rate
+
+
+@dataclass
+class Learner:
+    config: Config
+    passes: Passes
+    total_steps: int
+    actor: Role
+    reference: Role | None
+    critic: Role | None
+    advantages: Advantages
+
+    def score(self, batch: DataProto, step: int, metrics: Metrics) -> None:
+        """Add what the advantages and the losses need from the models as they are now."""
+        if self.config.algorithm.use_kl_in_reward:
+            self._add_old_log_probs(batch, np.ones(len(batch), dtype=bool), step, metrics)
+        if self.reference:
+            with timed(metrics, "ref"):
+                batch.union(self.reference.infer("compute_ref_log_prob", batch, self.passes.reference))
+        if self.critic:
+            with timed(metrics, "values"):
+                batch.union(self.critic.infer("compute_values", batch, self.passes.critic.batching))
+
+    def estimate_advantages(self, batch: DataProto, step: int, metrics: Metrics) -> None:
+        with timed(metrics, "adv"):
+            metrics |= self.advantages.add_to(batch)
+        metrics |= batch_metrics(batch, version=step - 1)
+
+    def update(self, batch: DataProto, step: int, metrics: Metrics) -> None:
+        if self.critic:
+            lr = metrics["critic/lr"] = learning_rate(self.config.critic.optim, step - 1, self.total_steps)
+            with timed(metrics, "update_critic"):
+                metrics |= self.critic.train(batch, self.passes.critic, lr).metrics
+        updates_actor = not self.critic or step >= self.config.trainer.critic_warmup
+        runs = np.full(len(batch), updates_actor)
+        if self.passes.skips_zero_advantage:
+            runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])
+        if "old_log_probs" not in batch.non_tensor_batch:
+            if not runs.any():
+                # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
+                self._add_old_log_probs(batch, np.arange(len(batch)) == 0, step, metrics)
+            elif self.passes.needs_old_log_probs:
+                self._add_old_log_probs(batch, runs, step, metrics)
+        if updates_actor:
+            self._update_actor(batch, runs, step, metrics)
+
+    def _add_old_log_probs(self, batch: DataProto, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
+        rows = batch[wanted]
+        with timed(metrics, "old_log_prob"):
+            rows.union(self.actor.infer("compute_log_prob", rows, self.passes.old_log_prob))
+        metrics |= policy_metrics(rows, version=step - 1)
+        batch.non_tensor_batch["old_log_probs"] = np.full(len(batch), None)
+        batch.non_tensor_batch["old_log_probs"][wanted] = rows.non_tensor_batch["log_probs"]
+
+    def _update_actor(self, batch: DataProto, runs: np.ndarray, step: int, metrics: Metrics) -> None:
+        actor = self.config.actor_rollout_ref.actor
+        lr = metrics["actor/lr"] = learning_rate(actor.optim, step - 1, self.total_steps)
+        with timed(metrics, "update_actor"):
+            trained = self.actor.train(batch, self.passes.actor, lr, runs)
+        metrics |= trained.metrics
+        if "old_log_probs" not in batch.non_tensor_batch:  # The update's one forward pass stood in for that pass.
+            metrics |= policy_metrics(batch[runs].union(DataProto.concat(trained.outputs)), version=step - 1)
+        if actor.use_kl_loss:
+            metrics["actor/kl_coef"] = actor.kl_loss_coef
+        metrics["perf/tokens_computed"] = trained.tokens
+        metrics["perf/mfu"] = (
+            trained.flops / metrics["timing_s/update_actor"] / sum(self.actor.workers.peak_flop_rate())
+        )

@@ -1,0 +1,83 @@
+"""The one training loop. Every algorithm and recipe runs it; they differ only in the parts that they give it."""
+
+from dataclasses import dataclass
+
+from transformers import set_seed
+
+from hpo.config.schema import Config
+from hpo.seeding import derive_seed
+from hpo.tracking.logger import Metrics
+from hpo.trainer.batch import build_batch
+from hpo.trainer.collector import Collector
+from hpo.trainer.learner import Learner
+from hpo.trainer.metrics import sample_metrics, timed
+from hpo.trainer.reporter import Reporter
+from hpo.trainer.rollout import Rollout
+from hpo.trainer.run_state import RunState
+from hpo.trainer.validation import Validator
+
+
+@dataclass
+class Trainer:
+    config: Config
+    rollout: Rollout
+    collector: Collector
+    learner: Learner
+    validator: Validator | None
+    state: RunState
+    report: Reporter
+    step: int = 0  # The steps finished, which is also the version of the weights.
+
+    def fit(self) -> None:
+        if self.step == 0 and self.validator and self.config.trainer.val_before_train:
+            self.report.metrics(0, self.validator.validate(0, self.report))
+        metrics: Metrics = {}
+        while self.step < self.learner.total_steps:
+            trained = self._train_step()
+            if trained is None:
+                print(f"The data ran out after step {self.step}, because filtered groups use it up.")
+                break
+            metrics = trained
+            self._finish_step(metrics, is_last=self.step == self.learner.total_steps)
+        if metrics and self.step < self.learner.total_steps:
+            self._finish_step(metrics, is_last=True)
+
+    def _train_step(self) -> Metrics | None:
+        step = self.step + 1
+        metrics: Metrics = {"training/global_step": step}
+        set_seed(derive_seed(self.config.trainer.seed, "step", step) % 2**32)  # For plug-ins that draw random numbers.
+        with timed(metrics, "step"):
+            with timed(metrics, "gen"):
+                collected = self.collector.collect()
+            if collected is None:
+                return None
+            self.rollout.suspend()
+            batch = build_batch(collected.groups)
+            self.learner.score(batch, step, metrics)
+            self.learner.estimate_advantages(batch, step, metrics)
+            self.learner.update(batch, step, metrics)
+            with timed(metrics, "update_weights"):
+                self.rollout.resume_with(self.learner.actor.workers.weight_buckets(), version=step)
+        self.step = step
+
+        self.report.training_samples(step, collected)
+        samples = [sample for group in collected.groups for sample in group.usable]
+        metrics |= self.collector.metrics(collected) | sample_metrics(samples, self.config.data.max_prompt_length)
+        metrics["timing_s/gen"] -= collected.reward_seconds
+        metrics["timing_s/reward"] = collected.reward_seconds
+        metrics["perf/time_per_step"] = seconds = metrics["timing_s/step"]
+        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self.learner.actor.workers.world_size
+        return metrics
+
+    def _finish_step(self, metrics: Metrics, is_last: bool) -> None:
+        """Validate, save and log. What the step's metrics show to be done already is not done again."""
+
+        def is_due(every: int, phase: str) -> bool:
+            return every > 0 and (is_last or self.step % every == 0) and f"timing_s/{phase}" not in metrics
+
+        if self.validator and is_due(self.config.trainer.test_freq, "testing"):
+            metrics |= self.validator.validate(self.step, self.report)
+        if is_due(self.config.trainer.save_freq, "save_checkpoint"):
+            with timed(metrics, "save_checkpoint"):
+                self.state.save(self.step, metrics)
+        self.report.metrics(self.step, metrics)

@@ -1,0 +1,43 @@
+"""`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
+
+import sys
+from collections.abc import Sequence
+
+from hpo.config.command_line import parse_command_line
+from hpo.config.layout import resolve_layout
+from hpo.config.loading import BASE_CONFIG
+from hpo.config.passes import resolve_passes
+from hpo.config.plan import describe_plan
+from hpo.config.preflight import obstacles
+from hpo.config.schema import Config
+from hpo.config.validation import validate
+from hpo.errors import ConfigError, HpoError
+
+
+def run_ppo(config: Config) -> None:
+    """Print the plan and, unless this is a dry run, carry it out."""
+    validate(config)  # A caller may have changed it since it was loaded.
+    layout = resolve_layout(config)
+    passes = resolve_passes(config, layout)
+    if not config.trainer.dry_run and (problems := obstacles(config, layout)):
+        raise ConfigError("\n".join(problems))
+    print(describe_plan(config, layout, passes), end="\n\n", flush=True)
+    if not config.trainer.dry_run:
+        from hpo.trainer.assembly import run  # Only now, because it imports torch.
+
+        run(config, layout, passes)
+
+
+def main(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -> None:
+    try:
+        run_ppo(parse_command_line(argv, default_config))
+    except HpoError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

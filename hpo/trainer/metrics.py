@@ -1,0 +1,81 @@
+"""The metrics of a training step, under verl's names."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from hpo.agents import StopReason
+from hpo.protocol import DataProto
+from hpo.tracking.logger import Metrics
+from hpo.trainer.batch import Episodes, trained_values
+from hpo.trainer.groups import Sample
+
+
+@contextmanager
+def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    name = f"timing_s/{phase}"
+    metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - start
+
+
+def _spread(name: str, values: Any) -> Metrics:
+    values = np.asarray(values, dtype=np.float64)
+    return {
+        f"{name}/mean": float(values.mean()),
+        f"{name}/max": float(values.max()),
+        f"{name}/min": float(values.min()),
+    }
+
+
+def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics:
+    prompt_lengths = [len(sample.trajectory.rows[0].prompt_ids) for sample in samples]
+    metrics = {
+        **_spread("critic/score", [sample.score for sample in samples]),
+        **_spread("response_length", [len(sample.trajectory.response_ids) for sample in samples]),
+        "response_length/clip_ratio": fmean(sample.trajectory.stop_reason is StopReason.LENGTH for sample in samples),
+        **_spread("prompt_length", prompt_lengths),
+        "prompt_length/clip_ratio": fmean(length >= max_prompt_length for length in prompt_lengths),
+        "perf/total_num_tokens": sum(len(row) for sample in samples for row in sample.trajectory.rows),
+    }
+    extras = defaultdict(list)
+    for sample in samples:
+        for name, value in sample.extras.items():
+            if isinstance(value, int | float):
+                extras[name].append(value)
+    for name, values in extras.items():
+        metrics |= _spread(f"reward/{name}", values)
+    return metrics
+
+
+def batch_metrics(batch: DataProto, version: int) -> Metrics:
+    """`version` is that of the weights which are about to be updated."""
+    returns = trained_values(batch, "returns")
+    metrics = {
+        **_spread(
+            "critic/rewards", [line.sum(dtype=np.float64) for line in Episodes(batch).joined("token_level_rewards")]
+        ),
+        **_spread("critic/advantages", trained_values(batch, "advantages")),
+        **_spread("critic/returns", returns),
+        "rollout/staleness_max": int(version - trained_values(batch, "versions").min()),
+    }
+    if "values" in batch.non_tensor_batch:
+        values = trained_values(batch, "values")
+        metrics |= _spread("critic/values", values)
+        metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
+    return metrics
+
+
+def policy_metrics(rows: DataProto, version: int) -> Metrics:
+    """From the trainer's `log_probs` and `entropy` for these rows, under the weights of `version`."""
+    metrics = {"actor/entropy": float(trained_values(rows, "entropy").mean(dtype=np.float64))}
+    current = trained_values(rows, "versions") == version
+    if current.any():
+        gap = np.abs(trained_values(rows, "log_probs") - trained_values(rows, "rollout_log_probs"))[current]
+        metrics |= {"rollout/logprob_diff_max": float(gap.max()), "rollout/logprob_diff_mean": float(gap.mean())}
+    return metrics

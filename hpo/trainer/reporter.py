@@ -1,0 +1,64 @@
+"""What a run says about itself: metrics, samples, and warnings."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpo import atomic
+from hpo.config.schema import Config
+from hpo.seeding import derive_seed
+from hpo.tracking import Tracker
+from hpo.tracking.logger import Metrics
+from hpo.trainer.collector import Collected
+from hpo.trainer.groups import Group, Sample, all_samples
+
+
+class Reporter:
+    def __init__(self, config: Config, tracker: Tracker, tokenizer: Any) -> None:
+        self._config, self._tracker, self._tokenizer = config.trainer, tracker, tokenizer
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        self._tracker.log(step, metrics)
+
+    def training_samples(self, step: int, collected: Collected) -> None:
+        _warn_of_failures(step, collected.scored)
+        self._write(self._config.rollout_data_dir, step, collected.groups)
+
+    def validation_samples(self, step: int, groups: Sequence[Group]) -> None:
+        _warn_of_failures(step, all_samples(groups))
+        self._write(self._config.validation_data_dir, step, groups)
+        if self._config.log_val_generations:
+            # Spread over the whole set, and the same prompts each time.
+            shown = sorted(groups, key=lambda group: derive_seed(group.uid))[: self._config.log_val_generations]
+            self._tracker.log_samples(step, [self._describe(step, group.samples[0]) for group in shown])
+
+    def _write(self, folder: str | None, step: int, groups: Sequence[Group]) -> None:
+        if folder is not None:
+            rows = (self._describe(step, sample) for group in groups for sample in group.samples)
+            text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+            atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
+
+    def _describe(self, step: int, sample: Sample) -> dict[str, Any]:
+        own = {
+            "input": self._tokenizer.decode(sample.prompt.token_ids, skip_special_tokens=True),
+            "output": "".join(
+                self._tokenizer.decode(row.response_ids, skip_special_tokens=True) for row in sample.trajectory.rows
+            ),
+            "gts": sample.prompt.fields["reward_model"].get("ground_truth"),
+            "score": None if sample.error else sample.score,
+            "step": step,
+            "uid": sample.uid,
+            **({"error": sample.error} if sample.error else {}),
+        }
+        return own | {name: value for name, value in sample.extras.items() if name not in own}
+
+
+def _warn_of_failures(step: int, samples: Sequence[Sample]) -> None:
+    if failed := [sample for sample in samples if sample.error]:
+        print(
+            f"Warning: at step {step} the reward failed for {len(failed)} of {len(samples)} samples, which are left "
+            f"out. The first, from {failed[0].prompt.place}:\n{failed[0].error}",
+            file=sys.stderr,
+        )

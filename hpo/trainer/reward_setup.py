@@ -1,0 +1,76 @@
+"""Building the configured reward function and manager, and checking at start-up that they suit the data."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hpo.config.schema import Config
+from hpo.data.readers import Record
+from hpo.errors import ConfigError, DataError, user_traceback
+from hpo.registry import REWARD_MANAGERS
+from hpo.rewards.functions import FunctionSource, RewardFunction
+from hpo.rewards.in_processes import FunctionInProcesses
+from hpo.rewards.on_event_loop import FunctionOnEventLoop
+from hpo.rewards.scorers import scorer_for
+from hpo.workers.reward_manager import get_reward_manager_cls
+
+_MOST_DEFAULT_PROCESSES = 8
+
+
+def start_reward_function(config: Config) -> RewardFunction:
+    custom, reward = config.custom_reward_function, config.reward_model
+    source = FunctionSource()
+    if custom.path is not None:
+        source = FunctionSource(custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins))
+    function = source.load()
+    if reward.reward_manager in REWARD_MANAGERS.built_in:
+        names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *reward.reward_kwargs]
+        try:
+            inspect.signature(function.func).bind(**dict.fromkeys(names) | function.keywords)
+        except TypeError as error:
+            raise ConfigError(
+                f"The {reward.reward_manager} manager calls {source.name} in {source.location} with the keywords "
+                f"{', '.join([*names, *custom.reward_kwargs])}, and that fails: {error}."
+            ) from None
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__):
+        return FunctionOnEventLoop(source, reward.timeout, reward.max_concurrency)
+    processes = reward.num_workers or min(os.cpu_count() or 1, _MOST_DEFAULT_PROCESSES)
+    return FunctionInProcesses(source, reward.timeout, processes)
+
+
+def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunction) -> Any:
+    name = config.reward_model.reward_manager
+    arguments = {
+        "tokenizer": tokenizer,
+        "num_examine": 0,
+        "compute_score": function,
+        "reward_fn_key": config.data.reward_fn_key,
+    }
+    manager_class = get_reward_manager_cls(name)
+    try:
+        return manager_class(**arguments | config.reward_model.reward_kwargs)
+    except Exception as error:
+        raise ConfigError(f"Building the {name} reward manager failed:\n{user_traceback(error)}") from error
+
+
+def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str | None:
+    """Raise for a row that the reward cannot use. Returns a remark, if there is one to make."""
+    if config.reward_model.reward_manager not in REWARD_MANAGERS.built_in:
+        return None  # What another manager reads is its own affair.
+    uses_defaults = config.custom_reward_function.path is None
+    unlabelled = [record for record in records if record.fields["reward_model"].get("ground_truth") is None]
+    if unlabelled and (uses_defaults or len(unlabelled) < len(records)):
+        raise DataError(
+            f"{unlabelled[0].place}: reward_model.ground_truth is missing. For a plain column, set data.label_key."
+        )
+    if uses_defaults:
+        first_of_source = {record.fields[config.data.reward_fn_key]: record for record in reversed(records)}
+        for source, record in first_of_source.items():
+            try:
+                scorer_for(source)
+            except DataError as error:
+                raise DataError(f"{record.place}: {error}") from None
+    if unlabelled:
+        return "No row has a reward_model.ground_truth (or data.label_key), so the reward function gets None."
+    return None

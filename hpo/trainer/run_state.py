@@ -1,0 +1,53 @@
+"""Saving and restoring everything that a run needs to go on exactly where it was."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpo import atomic
+from hpo.config.schema import Config
+from hpo.errors import CheckpointError
+from hpo.tracking.logger import Metrics
+from hpo.trainer.checkpoints import Checkpoints, TrainerState, write_state
+from hpo.trainer.collector import Collector
+from hpo.trainer.learner import Learner
+from hpo.trainer.roles import Role
+
+
+@dataclass
+class RunState:
+    config: Config
+    checkpoints: Checkpoints
+    learner: Learner
+    collector: Collector
+
+    def _trained_roles(self) -> dict[str, Role]:
+        roles = {"actor": self.learner.actor, "critic": self.learner.critic}
+        return {name: role for name, role in roles.items() if role is not None}
+
+    def save(self, step: int, metrics: Metrics) -> None:
+        contents, roles = self.config.actor_rollout_ref.actor.checkpoint.save_contents, self._trained_roles()
+        kl_coef = self.learner.advantages.kl_controller.value
+        with self.checkpoints.writing(step) as folder:
+            for name, role in roles.items():
+                role.workers.save_state(folder / name, contents)
+            if "hf_model" in contents:
+                self.learner.actor.workers.export(folder / "actor" / "huggingface")
+            write_state(
+                folder, TrainerState(step, contents, list(roles), self.collector.state_dict(), kl_coef, metrics)
+            )
+
+    def restore(self, folder: Path, state: TrainerState) -> None:
+        roles = self._trained_roles()
+        if missing := [name for name in roles if name not in state.roles]:
+            raise CheckpointError(f"Cannot resume from {folder}: it has no {missing[0]}, which this run trains.")
+        self.collector.load_state_dict(state.collector)
+        for name, role in roles.items():
+            role.workers.load_state(folder / name, with_optimizer=True)
+        if self.config.algorithm.kl_ctrl.type == "adaptive":
+            self.learner.advantages.kl_controller.value = state.kl_coef
+
+    def export_final(self) -> Path:
+        final = self.checkpoints.folder / "final"
+        with atomic.write_folder(final) as folder:
+            self.learner.actor.workers.export(folder)
+        return final

@@ -1,0 +1,162 @@
+"""Calling a reward manager on episodes, and deciding when too many have failed."""
+
+import asyncio
+import inspect
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from hpo.background import in_daemon_thread
+from hpo.config.schema import RewardConfig
+from hpo.errors import ConfigError, RewardError, user_traceback
+from hpo.protocol import DataProto, pad_rows
+from hpo.trainer.groups import Group, Sample, all_samples
+from hpo.workers.reward_manager import BatchRewardManager, NaiveRewardManager, PrimeRewardManager
+
+_GROUPS_AT_ONCE = 64
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that a manager's own `except Exception` lets it through."""
+
+
+class Scorer:
+    def __init__(self, manager: Any, config: RewardConfig, pad_token_id: int) -> None:
+        self._manager, self._config, self._pad_token_id = manager, config, pad_token_id
+        # Not inherited: a subclass may well compare rows across groups.
+        self.scope = vars(type(manager)).get("scope", "batch")
+        if self.scope not in ("group", "batch"):
+            raise ConfigError(f"The scope of {type(manager).__name__} must be 'group' or 'batch', not {self.scope!r}.")
+        # These only call a `RewardFunction`, which times each sample by itself.
+        self._times_itself = type(manager) in (NaiveRewardManager, PrimeRewardManager, BatchRewardManager)
+        self._places = asyncio.Semaphore(max(_GROUPS_AT_ONCE, config.max_concurrency))
+        self._samples_in_scoring = 0
+
+    async def score_if_group_scope(self, group: Group) -> None:
+        """Score on another thread, while generation goes on."""
+        if self.scope != "group":
+            return
+        async with self._places:
+            self._samples_in_scoring += len(group.everything)  # It may have to queue behind all of them.
+            seconds = self._time_limit(self._samples_in_scoring)
+            try:
+                await asyncio.wait_for(in_daemon_thread(lambda: self._score(group.everything)), seconds)
+            except TimeoutError:
+                raise self._timed_out(seconds) from None
+            finally:
+                self._samples_in_scoring -= len(group.everything)
+
+    def score_if_batch_scope(self, groups: Sequence[Group]) -> None:
+        """Score on the caller's thread. On the main one, a manager may use `signal` as it can under verl."""
+        if self.scope != "batch":
+            return
+        samples = all_samples(groups)
+        seconds = self._time_limit(len(samples))
+        try:
+            with _interrupted_after(seconds):
+                self._score(samples)
+        except _OutOfTime:
+            raise self._timed_out(seconds) from None
+
+    def _time_limit(self, samples: int) -> float | None:
+        return None if self._times_itself else min(self._config.timeout * samples, 1e6)
+
+    def _timed_out(self, seconds: float | None) -> RewardError:
+        name = type(self._manager).__name__
+        return RewardError(f"The reward manager {name} timed out after {seconds:g} s (reward_model.timeout a sample).")
+
+    def _score(self, samples: Sequence[Sample]) -> None:
+        unscored = [sample for sample in samples if sample.token_scores is None and sample.error is None]
+        if not unscored:
+            return
+        data = padded_view(unscored, self._pad_token_id)
+        takes_flag = len(inspect.signature(self._manager).parameters) > 1
+        try:
+            result = self._manager(data, return_dict=True) if takes_flag else self._manager(data)
+        except (Exception, SystemExit) as error:
+            if self._times_itself and isinstance(error, RewardError):
+                raise  # Not one sample's failure: the function cannot run at all.
+            for sample in unscored:
+                sample.error = user_traceback(error)
+        else:
+            self._hand_out(result if isinstance(result, dict) else {"reward_tensor": result}, unscored)
+
+    def _hand_out(self, result: dict[str, Any], samples: Sequence[Sample]) -> None:
+        name, lengths = type(self._manager).__name__, [len(sample.trajectory.response_ids) for sample in samples]
+        tensor, shape = result.get("reward_tensor"), (len(samples), max(lengths))
+        if not isinstance(tensor, torch.Tensor) or tensor.shape != shape:
+            got = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            raise RewardError(
+                f"The reward manager {name} must return a tensor of the responses' shape {shape}, not {got}."
+            )
+        extras = result.get("reward_extra_info") or {}
+        for key, values in extras.items():
+            if not hasattr(values, "__len__") or len(values) != len(samples):
+                raise RewardError(
+                    f"reward_extra_info[{key!r}] of {name} must have one value for each of {len(samples)} rows."
+                )
+        rewards, errors = tensor.detach().float().cpu().numpy(), result.get("reward_errors") or [None] * len(samples)
+        for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
+            scores = rewards[row, :length].copy()
+            scores[-1] += rewards[row, length:].sum()  # A reward that was put on the padding still counts.
+            sample.extras |= {key: _plain(values[row]) for key, values in extras.items() if values[row] is not None}
+            sample.error = errors[row]
+            if sample.error is None:
+                sample.accept(scores)
+
+
+def padded_view(samples: Sequence[Sample], pad_token_id: int) -> DataProto:
+    """verl's layout: prompts padded on the left, responses on the right, each to the longest here."""
+    prompts = [sample.trajectory.rows[0].prompt_ids for sample in samples]
+    responses = [sample.trajectory.response_ids for sample in samples]
+    tensors = {"prompts": pad_rows(prompts, pad_token_id, left=True), "responses": pad_rows(responses, pad_token_id)}
+    real = [pad_rows(map(np.ones_like, prompts), left=True), pad_rows(map(np.ones_like, responses))]
+    tensors["input_ids"] = torch.cat([tensors["prompts"], tensors["responses"]], dim=1)
+    tensors["attention_mask"] = torch.cat(real, dim=1)
+    tensors["position_ids"] = (tensors["attention_mask"].cumsum(-1) - 1).clamp(min=0)
+    tensors["response_mask"] = pad_rows(sample.trajectory.sampled for sample in samples).long()
+    names = dict.fromkeys(name for sample in samples for name in sample.prompt.fields)
+    columns = {name: [sample.prompt.fields.get(name) for sample in samples] for name in names}
+    return DataProto.from_dict(tensors, columns | {"uid": [sample.uid for sample in samples]})
+
+
+def check_error_rate(samples: Sequence[Sample], max_rate: float, at_least_out_of: int = 0) -> float:
+    """The share of samples that failed. Raises if it is too high, even supposing that those still to come succeed."""
+    failed = [sample for sample in samples if sample.error is not None]
+    total = max(len(samples), at_least_out_of, 1)
+    if len(failed) / total > max_rate or len(failed) == total:
+        raise RewardError(
+            f"The reward failed for {len(failed)} of {len(samples)} samples (reward_model.max_error_rate={max_rate}). "
+            f"The first, from {failed[0].prompt.place}:\n{failed[0].error}"
+        )
+    return len(failed) / total
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
+
+
+@contextmanager
+def _interrupted_after(seconds: float | None) -> Iterator[None]:
+    """Raise `_OutOfTime` in the block. It uses SIGUSR2, since a manager's own time limits will use SIGALRM."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
+    previous = signal.signal(signal.SIGUSR2, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR2, previous)

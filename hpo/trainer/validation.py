@@ -1,0 +1,59 @@
+"""Scoring the policy on the validation prompts."""
+
+import asyncio
+
+from hpo.config.schema import Config
+from hpo.data.dataset import PromptDataset
+from hpo.tracking.logger import Metrics
+from hpo.trainer.groups import Group, all_samples
+from hpo.trainer.metrics import timed
+from hpo.trainer.reporter import Reporter
+from hpo.trainer.rollout import Rollout
+from hpo.trainer.scoring import check_error_rate
+from hpo.trainer.validation_metrics import validation_metrics
+
+
+class Validator:
+    """Every validation uses the same noise, so that a change in the score comes from the weights."""
+
+    def __init__(self, config: Config, dataset: PromptDataset, rollout: Rollout) -> None:
+        self._dataset, self._rollout = dataset, rollout
+        self._n = config.actor_rollout_ref.rollout.val_kwargs.n
+        self._batch_size = config.data.val_batch_size or len(dataset)
+        self._max_error_rate = config.reward_model.max_error_rate
+
+    def validate(self, step: int, report: Reporter) -> Metrics:
+        metrics: Metrics = {}
+        with timed(metrics, "testing"):
+            groups = self._scored_groups()
+        report.validation_samples(step, groups)
+        sources = [group.samples[0].prompt.fields["data_source"] for group in groups]
+        results = [[sample.extras | {"reward": sample.score} for sample in group.usable] for group in groups]
+        return (
+            metrics | validation_metrics(sources, results, self._n) | {"val-aux/error_rate": self._check_errors(groups)}
+        )
+
+    def _scored_groups(self) -> list[Group]:
+        groups: list[Group] = []
+        rows = range(len(self._dataset))
+        for start in rows[:: self._batch_size]:
+            batch = self._rollout.loop.run(self._play(rows[start : start + self._batch_size], groups))
+            self._rollout.scorer.score_if_batch_scope(batch)
+            groups += batch
+            self._check_errors(groups)
+        return groups
+
+    async def _play(self, rows: range, earlier: list[Group]) -> list[Group]:
+        params, finished = self._rollout.validation_params, list(earlier)
+
+        async def play(row: int) -> Group:
+            group = await self._rollout.play(f"val-{row}", self._dataset[row], params, self._n)
+            finished.append(group)
+            if any(sample.error for sample in group.samples):
+                self._check_errors(finished)  # A reward that always hangs must not be waited for on every row.
+            return group
+
+        return await asyncio.gather(*map(play, rows))
+
+    def _check_errors(self, groups: list[Group]) -> float:
+        return check_error_rate(all_samples(groups), self._max_error_rate, len(self._dataset) * self._n)
