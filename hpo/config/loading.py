@@ -131,6 +131,8 @@ def _apply_schema(values: dict[str, Any]) -> Config:
     typed = OmegaConf.structured(Config)
     for name, value in values.items():
         default = _DEFAULTS[name]
+        if type(value) is type(default) and value == default:
+            continue
         if isinstance(default, list):
             value = _as_list(name, value)
         elif isinstance(default, dict) and value is None:

@@ -25,6 +25,6 @@ algorithm:
 
 trainer:
   n_gpus_per_node: 1
-  total_training_steps: 20
+  total_training_steps: 15
   test_freq: 5
   experiment_name: quickstart

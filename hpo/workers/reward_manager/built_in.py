@@ -127,7 +127,7 @@ def _read_result(result: Any) -> tuple[float, dict[str, Any], str | None]:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         score = math.nan
-    if math.isfinite(score):
+    if abs(score) <= torch.finfo(torch.float32).max:
         return score, extras, None
     return (
         math.nan,

@@ -1,0 +1,134 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention import varlen
+
+from hpo.errors import HpoError
+from hpo.models import attention_blocks, attention_varlen
+from hpo.models.attention_blocks import BlockAttention, blocks_of
+from hpo.models.attention_varlen import VarlenAttention, check_kernel, flash_attn_kernel, sdpa_kernel, torch_kernel
+from hpo.models.packing import pack
+
+CPU = torch.device("cpu")
+group_shapes = st.lists(
+    st.tuples(st.integers(1, 12), st.lists(st.integers(0, 12), min_size=1, max_size=3)), min_size=1, max_size=3
+)
+
+
+def pack_shapes(shapes):
+    rows = [(np.zeros(prompt), np.zeros(n), number) for number, (prompt, lengths) in enumerate(shapes) for n in lengths]
+    return pack(*zip(*rows, strict=True), CPU)
+
+
+def dense_mask(packed, window):
+    size = len(packed.input_ids)
+    allowed = torch.zeros(size, size, dtype=torch.bool)
+    for group in packed.groups:
+        for span in (group.prompt, *group.responses):
+            allowed[span.start : span.stop, [*group.prompt, *span]] = True
+    distance = packed.position_ids[:, None] - packed.position_ids
+    return allowed & (distance >= 0) & (distance < (window or size))
+
+
+def dense_attention(q, k, v, mask, scale):
+    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k).mul(scale).masked_fill(~mask, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+@pytest.mark.parametrize("form", [BlockAttention, lambda groups: VarlenAttention(groups, CPU)])
+@given(shapes=group_shapes, window=st.none() | st.integers(1, 16))
+def test_outputs_and_gradients_equal_a_dense_mask(form, shapes, window):
+    packed, generator = pack_shapes(shapes), torch.Generator().manual_seed(0)
+    q, k, v, upstream = (
+        torch.randn(len(packed.input_ids), heads, 8, dtype=torch.float64, generator=generator, requires_grad=True)
+        for heads in (4, 2, 2, 4)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (attention_blocks, attention_varlen):
+            patch.setattr(module, "_TILE", 5)
+        got = form(packed.groups)(q, k, v, 0.3, window, 0)
+    want = dense_attention(q, k, v, dense_mask(packed, window), 0.3)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (got, want)))
+
+
+@pytest.mark.parametrize(("window", "slack"), [(None, 1.001), (2048, 1.3)])
+def test_blocks_cover_little_more_than_the_real_pairs(window, slack):
+    prompt, response = 16384, 1024
+    (group,) = pack_shapes([(prompt, [response] * 8)]).groups
+    positions = np.concatenate([np.arange(prompt), *[prompt + np.arange(response)] * 8])
+    real = np.minimum(positions + 1, window or np.inf).sum()
+    covered = sum(
+        (b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) / (2 if b.causal else 1)
+        for b in blocks_of(group, window)
+    )
+    assert real / 1.001 <= covered <= real * slack
+
+
+def documented_kernel(q, k, v, query_offsets, key_offsets, max_q, max_k, scale, left, align_bottom_right=True):
+    """What flash-attn and torch document of their variable-length kernels."""
+    assert query_offsets.dtype == key_offsets.dtype == torch.int32
+    assert (max_q, max_k) == (query_offsets.diff().max(), key_offsets.diff().max())
+    outputs = []
+    for queries, keys, values in zip(
+        q.tensor_split(query_offsets[1:-1].long()),
+        *(x.tensor_split(key_offsets[1:-1].long()) for x in (k, v)),
+        strict=True,
+    ):
+        shift = (len(keys) - len(queries)) * align_bottom_right
+        distance = torch.arange(len(queries))[:, None] + shift - torch.arange(len(keys))
+        outputs.append(
+            dense_attention(queries, keys, values, (distance >= 0) & ((distance <= left) | (left < 0)), scale)
+        )
+    return torch.cat(outputs)
+
+
+def test_the_fused_kernels_get_arguments_that_mean_the_right_thing(monkeypatch):
+    calls = []
+
+    def flash_attn_varlen_func(*arguments, softmax_scale, causal, window_size):
+        calls.append(causal)
+        return documented_kernel(*arguments, softmax_scale, window_size[0])
+
+    def varlen_attn(*arguments, scale, window_size):
+        calls.append(window_size[1] == 0)
+        return documented_kernel(*arguments, scale, window_size[0])
+
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
+    check_kernel(flash_attn_kernel, CPU, torch.float32)
+    check_kernel(torch_kernel, CPU, torch.float32)
+    assert calls == [True] * 4
+
+
+def test_torchs_own_kernel_accepts_the_call():
+    meta = torch.device("meta")  # Runs torch's checks of arguments and shapes, with no GPU.
+    q, k, v = (torch.empty(20, heads, 64, device=meta, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
+    VarlenAttention(pack_shapes([(9, [4, 7])]).groups, meta, torch_kernel)(q, k, v, 0.125, 5, 0).sum().backward()
+    assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+def test_a_kernel_with_the_wrong_alignment_is_caught():
+    def top_left(q, k, v, sequences, scale, window):
+        return documented_kernel(q, k, v, *sequences.kernel_arguments(), scale, -1, align_bottom_right=False)
+
+    with pytest.raises(HpoError, match="top_left disagrees"):
+        check_kernel(top_left, CPU, torch.float32)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("window", [None, 100])
+def test_the_best_gpu_kernel_equals_sdpa(window):
+    groups, device = pack_shapes([(700, [130, 1, 300]), (3, [40])]).groups, torch.device("cuda")
+    q, k, v = (torch.randn(1174, h, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for h in (4, 2, 2))
+    got, want = (VarlenAttention(groups, device, kernel)(q, k, v, 0.125, window, 0) for kernel in (None, sdpa_kernel))
+    torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, (q, k, v), q.detach()) for x in (got, want)), atol=0.15, rtol=0.05
+    )

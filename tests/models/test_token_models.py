@@ -1,0 +1,160 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from hpo.config.model_traits import PACKABLE_FAMILIES
+from hpo.config.worker_schema import ModelConfig
+from hpo.errors import ConfigError
+from hpo.models import token_models
+from hpo.models.attention_varlen import VarlenAttention
+from hpo.models.loading import enable_gradient_checkpointing, end_token_ids, export_model, is_packed, load_model
+from hpo.models.token_models import PolicyModel, Rows, ValueModel
+from hpo.protocol import pad_rows
+from tests.support import tiny
+from tests.support.plain import assert_same_gradient, gradient, load_plain, plain_log_probs, relative_error
+
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def make_rows(groups=((13, [9, 1, 4]), (1, [3]), (8, [2, 11])), shared=True, device=CPU):
+    """Rows from (prompt length, response lengths), with the groups interleaved and some tokens left untrained."""
+    random = np.random.default_rng(0)
+    rows = []
+    for number, (prompt_length, lengths) in enumerate(groups):
+        prompt = random.integers(256, size=prompt_length)
+        rows += [(prompt, random.integers(256, size=length), number) for length in lengths]
+    prompts, responses, prefixes = zip(*(rows[i] for i in random.permutation(len(rows))), strict=True)
+    mask = pad_rows(np.arange(len(response)) % 5 != 2 for response in responses).to(device)
+    return Rows(prompts, responses, prefixes if shared else range(len(rows)), mask)
+
+
+def policy(folder, dtype=torch.float32, device=CPU, **settings):
+    return PolicyModel(load_model(ModelConfig(path=str(folder), **settings), torch.float32, device), dtype)
+
+
+def results(model, outputs, rows):
+    """The masked outputs, and the gradient of a loss that weighs every one of them differently."""
+    weights = torch.randn(2, *rows.mask.shape, generator=torch.Generator().manual_seed(1))
+    masked = torch.stack(outputs).cpu() * rows.mask.cpu()
+    (masked * weights).sum().backward()
+    return masked.detach(), gradient(model)
+
+
+def assert_matches_transformers(fast, plain, rows):
+    got, got_gradient = results(fast.model, fast(rows, 0.7), rows)
+    want, want_gradient = results(plain, plain_log_probs(plain, rows.prompts, rows.responses, 0.7), rows)
+    torch.testing.assert_close(got, want, atol=3e-5, rtol=1e-5)
+    assert_same_gradient(got_gradient, want_gradient)
+
+
+def test_every_family_that_is_packed_is_tested():
+    assert sorted(family for family, _ in tiny.PACKED_MODELS.values()) == sorted(PACKABLE_FAMILIES)
+
+
+@pytest.mark.parametrize("name", tiny.PACKED_MODELS)
+@pytest.mark.parametrize(("shared", "checkpointing"), [(True, True), (True, False), (False, True)])
+def test_the_fast_path_equals_transformers_on_padded_rows(model_folder, name, shared, checkpointing):
+    fast = policy(model_folder(name))
+    if checkpointing:
+        enable_gradient_checkpointing(fast.model)
+    assert is_packed(fast.model)
+    assert_matches_transformers(fast, load_plain(model_folder(name)), make_rows(shared=shared))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "mistral"])
+def test_the_gpu_layout_of_attention_equals_transformers(model_folder, name, monkeypatch):
+    monkeypatch.setattr(token_models, "packed_attention", VarlenAttention)
+    assert_matches_transformers(policy(model_folder(name)), load_plain(model_folder(name)), make_rows())
+
+
+@pytest.mark.parametrize("name", tiny.PLAIN_MODELS)
+def test_a_model_that_cannot_be_packed_takes_the_plain_path(model_folder, name):
+    model = policy(model_folder(name))
+    enable_gradient_checkpointing(model.model)
+    assert not is_packed(model.model)
+    assert_matches_transformers(model, load_plain(model_folder(name)), make_rows())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+def test_bfloat16_arithmetic_stays_close_and_keeps_float32_gradients(model_folder, name, device):
+    half, plain = policy(model_folder(name), torch.bfloat16, torch.device(device)), load_plain(model_folder(name))
+    rows = make_rows(device=device)
+    got, got_gradient = results(half.model, half(rows, 1.0), rows)
+    want, want_gradient = results(plain, plain_log_probs(plain, rows.prompts, rows.responses), rows)
+    assert got.dtype == half.model.dtype == torch.float32
+    assert 1e-5 < relative_error(got, want) < 0.01
+    assert relative_error(got_gradient, want_gradient) < 0.05
+
+
+@pytest.mark.parametrize(("shared", "tokens"), [(True, 96), (False, 288)])
+def test_the_layers_see_a_shared_prompt_once(model_folder, shared, tokens):
+    fast, seen = policy(model_folder()), []
+    fast.model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[1]))
+    fast(make_rows([(64, [8] * 4)], shared), 1.0)
+    assert seen == [tokens] == [fast.tokens_computed]
+
+
+def test_checkpointing_keeps_less_for_the_backward_pass(model_folder):
+    def kept_bytes(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (sizes.append(t.nbytes), t)[1], lambda t: t):
+            model(make_rows([(200, [50, 50])]), 1.0)
+        return sum(sizes)
+
+    fast = policy(model_folder())
+    before = kept_bytes(fast)
+    enable_gradient_checkpointing(fast.model)
+    assert kept_bytes(fast) < before / 4
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_values_are_those_of_the_state_before_each_token(model_folder, name):
+    critic = ValueModel(load_model(ModelConfig(path=str(model_folder(name))), torch.float32, CPU, False), torch.float32)
+    torch.nn.init.normal_(critic.value_head.weight)
+    rows, plain = make_rows(), load_plain(model_folder(name)).base_model
+    want = [
+        critic.value_head(plain(torch.tensor([[*prompt, *response]]))[0])[0, len(prompt) - 1 : -1, 0]
+        for prompt, response in zip(rows.prompts, rows.responses, strict=True)
+    ]
+    torch.testing.assert_close(critic(rows), pad_rows(want) * rows.mask, atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("spelling", ["type", "rope_type"])
+def test_yarn_reaches_the_model_and_its_export(model_folder, tokenizer, tmp_path, spelling):
+    yarn = {spelling: "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    overrides = {"rope_scaling": yarn, "max_position_embeddings": 4096, "rope_theta": 500.0}
+    fast, rows = policy(model_folder("qwen3"), override_config=overrides), make_rows()
+    export_model(fast.model, tokenizer, tmp_path)
+    rope = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("yarn", 4.0, 500.0)
+    assert is_packed(fast.model)
+    assert_matches_transformers(fast, load_plain(tmp_path), rows)
+    assert not torch.allclose(fast(rows, 1.0)[0], policy(model_folder("qwen3"))(rows, 1.0)[0], atol=1e-3)
+
+
+def test_an_overridden_window_reaches_the_layers(model_folder):
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}
+    layers = policy(model_folder("qwen3"), override_config=window).model.model.layers
+    assert [layer.self_attn.sliding_window for layer in layers] == [4, 4]
+
+
+def test_a_misspelt_override_is_refused(model_folder):
+    with pytest.raises(ConfigError, match="Did you mean max_position_embeddings"):
+        policy(model_folder(), override_config={"max_position_embedding": 9})
+
+
+def test_missing_weights_are_refused_and_not_drawn_at_random(model_folder):
+    with pytest.raises(ConfigError, match=r"lacks .* such as model\.layers\.2"):
+        policy(model_folder(), override_config={"num_hidden_layers": 3})
+
+
+def test_the_generation_config_adds_end_tokens_and_survives_export(tokenizer, tmp_path):
+    folder = tiny.save_model("llama", tokenizer, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9], "temperature": 0.6}')
+    export_model(policy(folder).model, tokenizer, tmp_path / "out")
+    for each in (folder, tmp_path / "out"):
+        assert end_token_ids(ModelConfig(path=str(each)), tokenizer) == {7, 9, tiny.END}

@@ -1,0 +1,70 @@
+"""A byte-level tokenizer and random two-layer models."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if note is defined %}{{ note }}{% endif %}{% endif %}"
+)
+BOS, START, END, VOCABULARY = 257, 258, 259, 260
+WINDOW = 6  # Shorter than the tests' prompts and than their longest responses.
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,  # Large enough that attention is far from uniform, and a wrong mask shows.
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+    "pad_token_id": END,
+}
+_MIXED_LAYERS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+PACKED_MODELS = {
+    "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED_LAYERS}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 16}),
+    "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "router_jitter_noise": 0.5, "sliding_window": WINDOW}),
+    "gemma": ("gemma", {}),
+    "gemma3_text": ("gemma3_text", _MIXED_LAYERS),
+    "olmo2": ("olmo2", {}),
+    "phi3": ("phi3", {"resid_pdrop": 0.5, "sliding_window": WINDOW}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+}
+PLAIN_MODELS = {
+    "gpt2": ("gpt2", {"num_key_value_heads": 4}),
+    "gemma2": ("gemma2", {"final_logit_softcapping": 2.0, **_MIXED_LAYERS}),
+    "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {"state_size": 4}),
+    "dynamic_rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+}
+MODELS = PACKED_MODELS | PLAIN_MODELS
+
+
+def make_tokenizer(template=CHATML, adds_bos=False):
+    """Every byte is a token, and so is `ab`. The pad token is the end token."""
+    vocabulary = {symbol: number for number, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    core = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def save_model(name, tokenizer, folder):
+    family, settings = MODELS[name]
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SIZES | settings)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

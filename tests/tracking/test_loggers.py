@@ -1,0 +1,45 @@
+from hpo.config import Config
+from hpo.tracking.console import ConsoleLogger
+from hpo.tracking.logger import RunInfo
+from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.services import WandbLogger
+from tests.support.runs import read_jsonl
+
+SAMPLE = {"input": "Question", "output": "[red]\x1b[2J", "score": 1.0}
+
+
+def test_the_metrics_file_is_strict_json_with_each_step_once(tmp_path):
+    file = MetricsFile(tmp_path)
+    for step, metrics in [(1, {"a": float("nan")}), (2, {"a": 2}), (1, {"b": 1})]:
+        file.log(step, metrics)
+    assert read_jsonl(file.path) == [{"step": 1, "a": None, "b": 1}, {"step": 2, "a": 2}]
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left_and_model_text_as_text(tmp_path, monkeypatch, capsys):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
+        monkeypatch.setenv(name, value)
+    logger = ConsoleLogger(RunInfo(Config(), tmp_path, first_step=2, total_steps=4))
+    logger.log(3, {"critic/score/mean": 0.5, "critic/returns/max": 1, "reward/error_rate": 0.125})
+    logger.log_samples(3, [SAMPLE])
+    logger.close(failed=False)
+    printed = capsys.readouterr().out
+    assert "step:3 - critic/score/mean:0.500 - reward/error_rate:0.125\n" in printed
+    assert "3/4" in printed and " left" in printed
+    assert repr(SAMPLE["output"]) in printed
+
+
+def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypatch):
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    config = Config()
+    config.reward_model.reward_kwargs = {"api_key": "not-for-wandb"}
+    for first_step in (0, 1):
+        logger = WandbLogger(RunInfo(config, tmp_path, first_step, total_steps=2))
+        logger.log(first_step + 1, {"actor/lr": 0.125 + first_step})
+        logger.log_samples(first_step + 1, [SAMPLE])
+        logger.close(failed=False)
+    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {path.name for path in files} == {f"run-{(tmp_path / 'wandb_run_id.txt').read_text()}.wandb"}
+    recorded = b"".join(path.read_bytes() for path in files)
+    assert b"actor/lr" in recorded and b"1.125" in recorded and b"val/generations" in recorded
+    assert b"not-for-wandb" not in recorded

@@ -1,0 +1,164 @@
+import json
+import shutil
+import signal
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from hpo import atomic
+from hpo.errors import CheckpointError, ConfigError
+from hpo.tracking.tracker import Tracker
+from hpo.trainer import run_state
+from tests.support.runs import ACTOR, MODEL, read_jsonl, wait_until, without_timing
+
+EVERY_KIND_OF_STATE = [
+    "algorithm.adv_estimator=gae",
+    "algorithm.use_kl_in_reward=true",
+    "algorithm.kl_ctrl.type=adaptive",
+    "algorithm.kl_ctrl.horizon=10",
+    f"{ACTOR}.ppo_mini_batch_size=1",
+    f"{ACTOR}.optim.lr_warmup_steps=2",
+    f"{ACTOR}.optim.lr_scheduler_type=cosine",
+]
+SAVING = ["trainer.total_training_steps=5", "trainer.save_freq=1"]
+KEEP_ONE = [*SAVING, "trainer.max_actor_ckpt_to_keep=1"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def saved_steps(job, name="run"):
+    return sorted(int(path.name.rpartition("_")[2]) for path in (job.folder / name).glob("global_step_*"))
+
+
+def latest(job):
+    return (job.folder / "run" / "latest_checkpointed_iteration.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    "settings", [EVERY_KIND_OF_STATE, ["algorithm.filter_groups.enable=true"]], ids=["ppo", "filtered"]
+)
+def test_resuming_after_any_step_gives_the_unbroken_run(job, model_folder, settings):
+    settings = [*settings, *SAVING, f"{MODEL}.path={model_folder('qwen3_moe')}"]
+    unbroken = without_timing(job.run(*settings))
+    for step in range(1, 5):  # An epoch has three.
+        resume = [
+            "trainer.resume_mode=resume_path",
+            f"trainer.resume_from_path={job.folder / 'run' / f'global_step_{step}'}",
+        ]
+        assert without_timing(job.run(*settings, *resume, name=f"from{step}")) == unbroken[step:]
+        assert job.has_same_weights("run", f"from{step}")
+
+
+def test_kill_9_in_the_middle_of_a_save_then_resume(job):
+    stalls = job.write(
+        "stall.py",
+        f"""
+        import pathlib, time
+        from hpo.trainer import run_state
+        write_state = run_state.write_state
+
+        def stall(folder, state):
+            if state.step == 4:
+                pathlib.Path("{job.folder}/stalled").touch()
+                time.sleep(300)
+            write_state(folder, state)
+
+        run_state.write_state = stall
+        """,
+    )
+    settings = [*KEEP_ONE, "trainer.save_freq=2", f"data.val_files={job.data}", "trainer.test_freq=2"]
+    with job.start(*settings, f"plugins={stalls}") as process:
+        try:
+            wait_until(lambda: (job.folder / "stalled").exists() or process.poll() is not None)
+            with pytest.raises(ConfigError, match="Another job is running"):
+                job.run(*settings)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert (saved_steps(job), latest(job), job.metrics()[-1]["step"]) == ([2], "2", 3)
+    with (job.folder / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "half a li')
+    assert without_timing(job.run(*settings)) == without_timing(job.run(*settings, name="unbroken"))
+    assert job.has_same_weights("run", "unbroken")
+    assert saved_steps(job) == [5] and not list((job.folder / "run").glob(".*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "dies_on"),
+    [
+        (run_state, "write_state", lambda folder, state: state.step == 3),
+        (atomic, "write_text", lambda path, text: text == "3"),
+        (atomic, "remove_folder", lambda path: path.name == "global_step_2"),
+        (Tracker, "log", lambda self, step, metrics: step == 3),
+    ],
+    ids=["while writing", "before the tracker", "before pruning", "before logging"],
+)
+def test_dying_at_each_stage_of_a_save_loses_nothing(job, owner, name, dies_on):
+    original = getattr(owner, name)
+
+    def dying(*arguments):
+        if dies_on(*arguments):
+            raise Killed
+        return original(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(owner, name, dying)
+        job.run(*KEEP_ONE)
+    assert int(latest(job)) in saved_steps(job)
+    assert without_timing(job.run(*KEEP_ONE)) == without_timing(job.run(*KEEP_ONE, name="unbroken"))
+    assert saved_steps(job) == [5] and job.has_same_weights("run", "unbroken")
+
+
+def test_a_folder_that_was_being_replaced_is_recovered(tmp_path):
+    for name in (".final.partial", ".final.discarded", ".global_step_3.partial"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "from").write_text(name)
+    atomic.recover(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["final"]
+    assert (tmp_path / "final" / "from").read_text() == ".final.partial"
+
+
+def test_a_finished_run_can_be_repeated_extended_validated_and_replaced(job):
+    saving = ["trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[model,optimizer,extra,hf_model]"]
+    first = job.run(*saving)
+    shutil.rmtree(job.folder / "run" / "final")
+    assert job.run(*saving) == first
+    exported = AutoModelForCausalLM.from_pretrained(job.folder / "run" / "global_step_2" / "actor" / "huggingface")
+    assert exported.model.norm.weight.equal(job.weights()["model.norm.weight"])
+
+    extended = job.run(*saving, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0.05")
+    assert [row["actor/lr"] for row in extended] == [1e-3, 1e-3, 0.05]
+
+    validate = ["trainer.val_only=true", f"data.val_files={job.data}"]
+    validated = job.run(*validate)
+    (of_export,) = job.run(*validate, f"{MODEL}.path={job.folder / 'run' / 'final'}", name="export")
+    assert validated[:2] == first and validated[2].items() >= extended[2].items()
+    assert validated[2]["val-core/toy/reward/mean@1"] == of_export["val-core/toy/reward/mean@1"]
+
+    assert without_timing(job.run("trainer.resume_mode=disable")) == without_timing(first)
+    assert read_jsonl(job.folder / "run" / "metrics.earlier-1.jsonl") == validated
+
+
+def test_a_checkpoint_that_cannot_be_used_says_why(job, model_folder):
+    metrics = job.run("trainer.save_freq=2")
+    folder = job.folder / "run" / "global_step_2"
+    state = json.loads((folder / "trainer.json").read_text())
+    assert state["format_version"] == 1
+
+    def refused(message, *overrides):
+        with pytest.raises(CheckpointError, match=message):
+            job.run(*overrides)
+
+    refused("another model", f"{MODEL}.path={model_folder('qwen3')}")
+    refused("has no critic", "algorithm.adv_estimator=gae")
+    refused("no such folder", "trainer.resume_mode=resume_path", "trainer.resume_from_path=absent")
+    (folder / "actor" / "optimizer.safetensors").write_text("cut short")
+    refused("Cannot read")
+    for change, message in [({"format_version": 2}, "has format 2"), ({"contents": ["model"]}, "had no optimizer")]:
+        (folder / "trainer.json").write_text(json.dumps(state | change))
+        refused(message)
+    (folder / "trainer.json").write_text("{")
+    refused("is damaged")
+    assert job.metrics() == metrics

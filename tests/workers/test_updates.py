@@ -1,0 +1,267 @@
+"""The update on a fixed batch, through the controller's own planning. Gradients are taken before clipping."""
+
+import numpy as np
+import pytest
+import torch
+
+from hpo.config.layout import resolve_layout
+from hpo.config.passes import resolve_passes
+from hpo.protocol import object_column, pad_rows
+from hpo.single_controller import InlineWorkerGroup
+from hpo.trainer.advantages import Advantages
+from hpo.trainer.batch import build_batch
+from hpo.trainer.groups import Group
+from hpo.trainer.learner import Learner
+from hpo.trainer.ppo import core_algos
+from hpo.trainer.roles import Role
+from hpo.workers.actor import ActorWorker
+from hpo.workers.critic import CriticWorker
+from hpo.workers.reference import ReferenceWorker
+from tests.support import scripted
+from tests.support.plain import assert_same_gradient, gradient, load_plain, plain_log_probs, relative_error
+from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
+
+MODES = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+ALL_TERMS = [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.3", f"{ACTOR}.entropy_coeff=0.1"]
+LAYOUTS = [
+    [f"{MODEL}.share_prefix=false"],
+    [f"{ACTOR}.ppo_max_token_len_per_gpu=22"],
+    [f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"],
+    [f"{ACTOR}.ppo_micro_batch_size_per_gpu=1", f"{MODEL}.share_prefix=false"],
+    [f"{MODEL}.enable_gradient_checkpointing=false", "critic.model.enable_gradient_checkpointing=false"],
+]
+
+
+@core_algos.register_policy_loss("verl_style")
+def verl_style_loss(old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights=None):
+    losses = -advantages * (log_prob - old_log_prob).exp()
+    return core_algos.agg_loss(losses, response_mask, loss_agg_mode, **config.global_batch_info), {"actor/own": 2.0}
+
+
+def make_groups(scores=([1, 0, 0.5], [1, 1, 1], [0, 2, 0])):
+    random = np.random.default_rng(0)
+    shapes = [(12, [1, 9, 4]), (5, [3, 3, 7]), (9, [8, 2, 5])]
+    groups = [
+        scripted.group(
+            str(number), random.integers(256, size=prompt), [random.integers(256, size=n) for n in lengths], each
+        )
+        for number, ((prompt, lengths), each) in enumerate(zip(shapes, scores, strict=True))
+    ]
+    for group in groups:
+        group.baseline = scripted.sample(group.uid, [([1], [1])], 0.25)
+    return groups
+
+
+def multi_row_groups():
+    """Episodes with an observation in the middle, and with a context that starts over."""
+    observed = scripted.sample("a", [([1, 2, 3], [4, 5]), ([1, 2, 3, 4, 5, 6, 7], [8])], 1)
+    restarted = scripted.sample("a", [([1, 2, 3], [9]), ([20, 21], [22, 23, 24, 25])], 0)
+    return [Group("a", [observed, restarted, scripted.sample("a", [([1, 2, 3], [30, 31])], 3)])]
+
+
+class Step:
+    """One step's learning on hand-made groups."""
+
+    def __init__(self, folder, *overrides, groups=None, step=1):
+        base = [
+            "data.train_batch_size=3",
+            "data.max_prompt_length=12",
+            "data.max_response_length=10",
+            "trainer.device=cpu",
+        ]
+        self.config = config = quick_config(
+            [f"{MODEL}.path={folder}", "algorithm.adv_estimator=grpo", *base, *overrides]
+        )
+        layout = resolve_layout(config)
+        wanted = {ActorWorker: True, ReferenceWorker: config.needs_reference, CriticWorker: config.needs_critic}
+        roles = [Role(InlineWorkerGroup(cls, config, layout), 10) if needed else None for cls, needed in wanted.items()]
+        self.learner = Learner(config, resolve_passes(config, layout), 10, *roles, Advantages(config.algorithm))
+        self.actor, self.reference, self.critic = (role and role.workers.worker for role in roles)
+        generator = torch.Generator().manual_seed(0)
+        for worker in (self.reference, self.critic):  # So that KL and values are not trivially zero.
+            for parameter in worker.module.parameters() if worker else ():
+                parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+        self.gradients = {"actor": [], "critic": []}
+        for worker in filter(None, (self.actor, self.critic)):
+            self._record_gradients(worker)
+        self.learn(groups or make_groups(), step)
+
+    def _record_gradients(self, worker):
+        take_step = worker._step
+
+        def recording(lr):
+            parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in worker.module.parameters()]
+            self.gradients[worker.metric_prefix].append(torch.cat([part.double().flatten() for part in parts]))
+            return take_step(lr)
+
+        worker._step = recording
+
+    def learn(self, groups, step):
+        self.batch, self.metrics = build_batch(groups), {}
+        for phase in (self.learner.score, self.learner.estimate_advantages, self.learner.update):
+            phase(self.batch, step, self.metrics)
+
+    def gradient(self, role="actor"):
+        return torch.cat(self.gradients[role])
+
+    def weights(self):
+        return torch.nn.utils.parameters_to_vector(self.actor.module.parameters()).detach().clone()
+
+
+def aggregate_by_hand(losses, mask, episodes, mode):
+    sums, counts = (
+        torch.zeros(max(episodes) + 1).index_add(0, torch.tensor(episodes), x.sum(-1)) for x in (losses * mask, mask)
+    )
+    by_mode = [sums.sum() / counts.sum(), sums.mean(), (sums / counts).mean(), sums.mean() / 10]
+    return by_mode[MODES.index(mode)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("loss", ["vanilla", "verl_style"])
+@pytest.mark.parametrize("make", [make_groups, multi_row_groups])
+def test_the_gradient_is_that_of_the_plain_loss_on_padded_rows(model_folder, mode, loss, make):
+    settings = [f"{ACTOR}.loss_agg_mode={mode}", f"{ACTOR}.policy_loss.loss_mode={loss}", f"{ROLLOUT}.temperature=0.6"]
+    step = Step(model_folder(), *ALL_TERMS, *settings, f"{ACTOR}.ppo_max_token_len_per_gpu=22", groups=make())
+    plain, columns = load_plain(model_folder()), step.batch.non_tensor_batch
+    log_probs, entropy = plain_log_probs(plain, columns["prompt_ids"], columns["response_ids"], 0.6)
+    gap = pad_rows(columns["ref_log_prob"]) - log_probs
+    policy = -pad_rows(columns["advantages"]) * (log_probs - log_probs.detach()).exp()
+    terms = {"actor/pg_loss": policy, "actor/kl_loss": (gap.exp() - gap - 1).clamp(max=10), "entropy": entropy}
+    mask = pad_rows(columns["response_mask"]).float()
+    want = {name: aggregate_by_hand(term, mask, columns["episode"].tolist(), mode) for name, term in terms.items()}
+    (want["actor/pg_loss"] + 0.3 * want["actor/kl_loss"] - 0.1 * want["entropy"]).backward()
+    assert_same_gradient(step.gradient(), gradient(plain))
+    for name in ("actor/pg_loss", "actor/kl_loss"):
+        assert step.metrics[name] == pytest.approx(want[name].item(), abs=1e-5)
+    assert step.metrics["actor/entropy"] == pytest.approx((entropy * mask).sum().item() / mask.sum().item())
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("role", "term"),
+    [
+        ("actor", []),
+        ("actor", [f"{ACTOR}.use_kl_loss=true"]),
+        ("actor", [f"{ACTOR}.entropy_coeff=0.1"]),
+        ("critic", ["algorithm.adv_estimator=gae"]),
+    ],
+    ids=["policy", "kl", "entropy", "value"],
+)
+def test_no_term_depends_on_the_layout(model_folder, mode, role, term):
+    scores = [[0] * 3] * 3 if role == "actor" and term else ([1, 0, 0.5], [1, 1, 1], [0, 2, 0])  # The term alone.
+    whole, *others = (
+        Step(model_folder(), f"{ACTOR}.loss_agg_mode={mode}", *term, *layout, groups=make_groups(scores))
+        for layout in ([], *LAYOUTS)
+    )
+    for other in others:
+        assert_same_gradient(other.gradient(role), whole.gradient(role))
+
+
+def test_rows_of_zero_advantage_are_skipped_and_still_count(model_folder):
+    skipping, running_all = Step(model_folder()), Step(model_folder(), f"{ACTOR}.policy_loss.loss_mode=verl_style")
+    assert_same_gradient(skipping.gradient(), running_all.gradient())
+    assert running_all.metrics["perf/tokens_computed"] == 12 + 14 + 5 + 13 + 9 + 15
+    assert skipping.metrics["perf/tokens_computed"] == 12 + 10 + 9 + 15  # No second group, and no score of 0.5.
+    assert running_all.metrics["actor/own"] == pytest.approx(2.0)
+
+
+def test_a_batch_of_zero_advantages_still_steps_the_optimiser(model_folder):
+    steps = [
+        Step(model_folder(), f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.policy_loss.loss_mode={loss}")
+        for loss in ("vanilla", "verl_style")
+    ]
+    moves = []
+    for step in steps:
+        before = step.weights()
+        step.learn(make_groups([[0.35] * 3] * 3), step=2)
+        moves.append(step.weights() - before)
+    assert relative_error(*moves) < 1e-3
+    assert [steps[0].metrics[name] for name in ("perf/tokens_computed", "actor/grad_norm", "actor/pg_loss")] == [
+        0,
+        0,
+        0,
+    ]
+
+
+def test_one_update_a_batch_needs_no_old_log_prob_pass(model_folder):
+    once, twice = Step(model_folder()), Step(model_folder(), f"{ACTOR}.ppo_epochs=2")
+    assert_same_gradient(once.gradient(), twice.gradients["actor"][0])
+    assert once.actor.module.tokens_computed == once.metrics["perf/tokens_computed"]
+    assert twice.actor.module.tokens_computed == 3 * once.actor.module.tokens_computed
+
+
+def test_the_reference_and_the_critic_compute_a_prompt_once(model_folder):
+    step = Step(model_folder(), *ALL_TERMS, "algorithm.adv_estimator=gae")
+    assert (step.reference.module.tokens_computed, step.critic.module.tokens_computed) == (68, 2 * 68)
+
+
+def test_mini_batches_count_prompts_and_the_last_may_be_smaller(model_folder):
+    step = Step(model_folder(), f"{ACTOR}.ppo_mini_batch_size=2", f"{ACTOR}.optim.lr=0")
+    alone = [Step(model_folder(), groups=make_groups()[part]).gradient() for part in (slice(2), slice(2, 3))]
+    assert_same_gradient(step.gradient(), torch.cat(alone))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_row_with_no_trained_token_changes_nothing(model_folder, mode):
+    groups = multi_row_groups()
+    idle = scripted.sample("b", [([5, 6], [7, 8])], 0)
+    idle.trajectory.rows[0].sampled[:] = False
+    settings = [*ALL_TERMS, f"{ACTOR}.loss_agg_mode={mode}", *LAYOUTS[3]]
+    with_idle = Step(model_folder(), *settings, groups=[*groups, Group("b", [idle])])
+    assert_same_gradient(with_idle.gradient(), Step(model_folder(), *settings, groups=groups).gradient())
+
+
+def test_a_gradient_that_is_not_finite_skips_the_update(model_folder):
+    step = Step(model_folder())
+    before, columns = step.weights(), step.batch.non_tensor_batch
+    columns["advantages"] = object_column(row + np.nan for row in columns["advantages"])
+    assert step.learner.actor.train(step.batch, step.learner.passes.actor, 1e-3).metrics["actor/skipped_updates"] == 1
+    assert step.weights().equal(before)
+
+
+def test_the_actor_waits_for_the_critics_warm_up(model_folder):
+    step = Step(model_folder(), "algorithm.adv_estimator=gae", "trainer.critic_warmup=2")
+    assert [len(each) for each in step.gradients.values()] == [0, 1]
+    step.learn(make_groups(), step=2)
+    assert [len(each) for each in step.gradients.values()] == [1, 2]
+
+
+def test_weights_leave_in_bounded_buckets_with_tied_ones_once(model_folder):
+    actor = Step(model_folder()).actor
+    buckets = list(actor.weight_buckets(max_bytes=10_000))
+    assert all(len(bucket) == 1 or sum(weight.nbytes for weight in bucket.values()) <= 10_000 for bucket in buckets)
+    assert [name for bucket in buckets for name in bucket] == [name for name, _ in actor.policy().named_parameters()]
+
+
+SEVERAL_UPDATES = [f"{ACTOR}.ppo_epochs=3", f"{ACTOR}.optim.lr=1e-2", "critic.optim.lr=1e-2"]
+GAE, KL_LOSS, KL_REWARD = "algorithm.adv_estimator=gae", f"{ACTOR}.use_kl_loss=true", "algorithm.use_kl_in_reward=true"
+STRONG_KL = [KL_REWARD, "algorithm.kl_ctrl.kl_coef=0.5"]
+OPTIONS = [
+    *(([], f"algorithm.adv_estimator={name}") for name in core_algos.AdvantageEstimator if name != "grpo"),
+    *(([], f"{ACTOR}.loss_agg_mode={mode}") for mode in MODES[1:]),
+    *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo")),
+    *(([], f"{ACTOR}.{o}") for o in ("clip_ratio=0.05", "clip_ratio_low=0.9", "clip_ratio_high=5")),
+    ([f"{ACTOR}.ppo_mini_batch_size=1"], f"{ACTOR}.clip_ratio_c=1.01"),
+    *(([], f"{ACTOR}.{o}") for o in ("entropy_coeff=0.1", "grad_clip=1e-7", "use_kl_loss=true")),
+    *(([], f"{ACTOR}.optim.{o}") for o in ("lr=1e-3", "weight_decay=5", "betas=[0.1,0.5]", "lr_warmup_steps=5")),
+    *(([], f"{ACTOR}.optim.{o}") for o in ("lr_warmup_steps_ratio=0.5", "lr_scheduler_type=cosine")),
+    ([], "algorithm.norm_adv_by_std_in_grpo=false"),
+    ([], f"{ROLLOUT}.temperature=0.6"),
+    ([], KL_REWARD),
+    ([KL_LOSS], f"{ACTOR}.kl_loss_coef=0.5"),
+    *(([KL_LOSS, f"{ACTOR}.kl_loss_coef=0.5"], f"{ACTOR}.kl_loss_type={kind}") for kind in ("k1", "abs", "k2")),
+    ([KL_REWARD], STRONG_KL[1]),
+    *((STRONG_KL, f"algorithm.kl_penalty={kind}") for kind in ("abs", "k2", "low_var_kl")),
+    (["algorithm.adv_estimator=reinforce_plus_plus"], "algorithm.gamma=0.5"),
+    *(([GAE], o) for o in ("algorithm.gamma=0.5", "algorithm.lam=0.5", "critic.cliprange_value=0.01")),
+    *(([GAE], o) for o in ("critic.optim.lr=1e-3", "critic.grad_clip=1e-7")),
+]
+
+
+@pytest.mark.parametrize(("context", "option"), OPTIONS, ids=[option for _, option in OPTIONS])
+def test_no_option_is_dead(model_folder, context, option):
+    role = "critic" if option.startswith("critic") else "actor"
+    without, with_option = (
+        Step(model_folder(), *SEVERAL_UPDATES, *context, *extra, step=3) for extra in ([], [option])
+    )
+    assert relative_error(with_option.gradient(role), without.gradient(role)) > 1e-4
