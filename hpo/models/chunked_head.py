@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Logits in a chunk. A GPU needs tall matrices to be busy; a CPU gains nothing from them.
-_CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 27}
+# Logits in a chunk. A GPU needs taller matrices than a CPU to be busy.
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
+_LEAST_TOKENS = 128  # Below this, a product spends its time reading the weights.
 
 
 def chunked_head(
@@ -17,7 +18,7 @@ def chunked_head(
 
     The matrix products are in `dtype`, and everything after them in at least float32.
     """
-    chunk = chunk or max(_CHUNK_ELEMENTS[hidden.device.type] // len(weight), 1)
+    chunk = chunk or max(_CHUNK_ELEMENTS[hidden.device.type] // len(weight), _LEAST_TOKENS)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedHead.apply(hidden.to(dtype), weight, labels, temperature, chunk)
 

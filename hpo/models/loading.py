@@ -97,6 +97,13 @@ def enable_gradient_checkpointing(model: Any) -> None:
         layer.forward = partial(_checkpointed, layer.forward)
 
 
+def recompute_norms(model: Any) -> None:
+    """An RMSNorm keeps a second copy of its input for the backward pass, which costs next to nothing to recompute."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = partial(_checkpointed, module.forward)
+
+
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

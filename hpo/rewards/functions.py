@@ -1,15 +1,21 @@
 """A user's reward function, as reward managers are given it."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpo.errors import ConfigError, RewardError
 from hpo.plugins import import_object, import_plugins
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Names the sample. Random numbers are seeded from it, so that it does not matter which process takes the call.
+    key: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class FunctionSource:
     name: str = "default_compute_score"
     kwargs: dict[str, Any] = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
+    seed: int = 0
 
     def load(self) -> "partial[Any]":
         import_plugins(self.plugins)
@@ -47,21 +54,22 @@ class RewardFunction(ABC):
         self.timeout = timeout
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        (result,) = self._run([(args, kwargs)], self.timeout)
+        (result,) = self._run([Call(args, kwargs, str(random.random()))], self.timeout)
         if isinstance(result, Failure):
             raise RewardError(result.reason)
         return result
 
-    def map(self, calls: Sequence[dict[str, Any]], samples_per_call: int = 1) -> list[Any]:
+    def map(self, calls: Sequence[dict[str, Any]], keys: Sequence[str] = (), samples_per_call: int = 1) -> list[Any]:
         """Run keyword calls side by side. One that raises or runs out of time gives a `Failure`."""
-        return self._run([((), call) for call in calls], self.timeout * samples_per_call)
+        keyed = zip(calls, keys or [str(random.random()) for _ in calls], strict=True)
+        return self._run([Call((), kwargs, key) for kwargs, key in keyed], self.timeout * samples_per_call)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # A manager with a process pool of its own sends its workers the function itself.
         return FunctionSource.load, (self.source,)
 
     @abstractmethod
-    def _run(self, calls: Sequence[Arguments], seconds: float) -> list[Any]: ...
+    def _run(self, calls: Sequence[Call], seconds: float) -> list[Any]: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -19,7 +19,7 @@ from queue import LifoQueue
 from typing import Any
 
 from hpo.errors import RewardError
-from hpo.rewards.functions import Arguments, Failure, FunctionSource, RewardFunction
+from hpo.rewards.functions import Call, Failure, FunctionSource, RewardFunction
 
 
 class FunctionInProcesses(RewardFunction):
@@ -33,10 +33,10 @@ class FunctionInProcesses(RewardFunction):
         self._threads = ThreadPoolExecutor(processes, "hpo-reward")
         self._threads.submit(self._processes[-1].ensure_started).result()
 
-    def _run(self, calls: Sequence[Arguments], seconds: float) -> list[Any]:
+    def _run(self, calls: Sequence[Call], seconds: float) -> list[Any]:
         return list(self._threads.map(lambda call: self._run_one(call, seconds), calls))
 
-    def _run_one(self, call: Arguments, seconds: float) -> Any:
+    def _run_one(self, call: Call, seconds: float) -> Any:
         process = self._idle.get()
         try:
             return process.call(call, seconds)
@@ -60,7 +60,7 @@ class _Process:
         self._closed = False
         self._lock = threading.Lock()  # `close` comes from another thread.
 
-    def call(self, call: Arguments, seconds: float) -> Any:
+    def call(self, call: Call, seconds: float) -> Any:
         self.ensure_started()
         try:
             self._connection.send_bytes(pickle.dumps(call))

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpo.background import BackgroundLoop
 from hpo.errors import RewardError, user_traceback
-from hpo.rewards.functions import Arguments, Failure, FunctionSource, RewardFunction
+from hpo.rewards.functions import Call, Failure, FunctionSource, RewardFunction
 
 
 class FunctionOnEventLoop(RewardFunction):
@@ -18,7 +18,7 @@ class FunctionOnEventLoop(RewardFunction):
         self._places = asyncio.Semaphore(max_concurrency)
         self._calls_ended = 0
 
-    def _run(self, calls: Sequence[Arguments], seconds: float) -> list[Any]:
+    def _run(self, calls: Sequence[Call], seconds: float) -> list[Any]:
         futures = [self._loop.submit(self._run_one(call, seconds)) for call in calls]
         # A call that has begun ends within its limit. If none does in twice that, the loop itself is stuck.
         while True:
@@ -31,12 +31,12 @@ class FunctionOnEventLoop(RewardFunction):
                     "Make it a plain function, which runs in a process that can be killed."
                 )
 
-    async def _run_one(self, call: Arguments, seconds: float) -> Any:
+    async def _run_one(self, call: Call, seconds: float) -> Any:
         async with self._places:
             limit = asyncio.timeout(seconds)
             try:
                 async with limit:
-                    return await self._function(*call[0], **call[1])
+                    return await self._function(*call.args, **call.kwargs)
             except (Exception, SystemExit) as error:
                 return self.source.timed_out(seconds) if limit.expired() else Failure(user_traceback(error))
             finally:

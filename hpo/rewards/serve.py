@@ -8,20 +8,23 @@ from multiprocessing.connection import Connection
 
 from hpo.errors import HpoError, user_traceback
 from hpo.rewards.functions import Failure
+from hpo.seeding import seed_global_generators
 
 _PR_SET_PDEATHSIG = 1
 
 
 def serve(connection: Connection) -> None:
     try:
-        function = pickle.loads(connection.recv_bytes()).load()
+        source = pickle.loads(connection.recv_bytes())
+        function = source.load()
     except HpoError as error:
         connection.send_bytes(pickle.dumps(Failure(str(error))))
         return
     reply = pickle.dumps(None)
     while True:
         connection.send_bytes(reply)
-        args, kwargs = pickle.loads(connection.recv_bytes())
+        args, kwargs, key = pickle.loads(connection.recv_bytes())
+        seed_global_generators(source.seed, "reward", key)
         try:
             reply = pickle.dumps(function(*args, **kwargs))
         except BaseException as error:  # Time limits that users set by signal often raise outside of Exception.

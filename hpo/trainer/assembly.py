@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
-from transformers import set_seed
 
 from hpo.agents import SingleTurnAgent
 from hpo.config.layout import Layout
@@ -17,7 +16,7 @@ from hpo.data.sampler import PromptSampler
 from hpo.errors import ConfigError
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plugins import import_plugins
-from hpo.seeding import derive_seed
+from hpo.seeding import seed_global_generators
 from hpo.single_controller import InlineWorkerGroup
 from hpo.tracking import Tracker
 from hpo.tracking.logger import RunInfo
@@ -44,7 +43,7 @@ def run(config: Config, layout: Layout, passes: Passes) -> None:
     import_plugins(config.plugins)
     if unknown := list(unknown_parts(config)):
         raise ConfigError("\n".join(unknown))
-    set_seed(derive_seed(config.trainer.seed, "start") % 2**32)
+    seed_global_generators(config.trainer.seed, "start")
     with ExitStack() as resources:
         resources.enter_context(_reproducible_on_cpu(layout))
         job = _Job(config, layout, resources)

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from transformers import set_seed
-
 from hpo.config.schema import Config
-from hpo.seeding import derive_seed
+from hpo.seeding import seed_global_generators
 from hpo.tracking.logger import Metrics
 from hpo.trainer.batch import build_batch
 from hpo.trainer.collector import Collector
@@ -45,7 +43,7 @@ class Trainer:
     def _train_step(self) -> Metrics | None:
         step = self.step + 1
         metrics: Metrics = {"training/global_step": step}
-        set_seed(derive_seed(self.config.trainer.seed, "step", step) % 2**32)  # For plug-ins that draw random numbers.
+        seed_global_generators(self.config.trainer.seed, "step", step)
         with timed(metrics, "step"):
             with timed(metrics, "gen"):
                 collected = self.collector.collect()

@@ -22,7 +22,9 @@ def start_reward_function(config: Config) -> RewardFunction:
     custom, reward = config.custom_reward_function, config.reward_model
     source = FunctionSource()
     if custom.path is not None:
-        source = FunctionSource(custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins))
+        source = FunctionSource(
+            custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins), config.trainer.seed
+        )
     function = source.load()
     if reward.reward_manager in REWARD_MANAGERS.built_in:
         names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *reward.reward_kwargs]

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpo.config.worker_schema import ModelConfig, OptimizerConfig
 from hpo.errors import CheckpointError
 from hpo.models.flops import FlopCounter, peak_flop_rate
-from hpo.models.loading import enable_gradient_checkpointing
+from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
 from hpo.protocol import DataProto
 from hpo.single_controller.base.decorator import Dispatch, register
 from hpo.workers.model_worker import MicroBatch, ModelWorker, TokenColumns
@@ -36,6 +36,8 @@ class TrainedWorker(ModelWorker, ABC):
     def _prepare_training(self, model: ModelConfig, optim: OptimizerConfig, grad_clip: float) -> None:
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
+        else:
+            recompute_norms(self.module.model)
         self.parameters = dict(self.module.named_parameters())  # A tied weight is in it once.
         betas = optim.betas[0], optim.betas[1]
         self.optimizer = torch.optim.AdamW(

@@ -9,7 +9,14 @@ from hpo.config.worker_schema import ModelConfig
 from hpo.errors import ConfigError
 from hpo.models import token_models
 from hpo.models.attention_varlen import VarlenAttention
-from hpo.models.loading import enable_gradient_checkpointing, end_token_ids, export_model, is_packed, load_model
+from hpo.models.loading import (
+    enable_gradient_checkpointing,
+    end_token_ids,
+    export_model,
+    is_packed,
+    load_model,
+    recompute_norms,
+)
 from hpo.models.token_models import PolicyModel, Rows, ValueModel
 from hpo.protocol import pad_rows
 from tests.support import tiny
@@ -98,7 +105,8 @@ def test_the_layers_see_a_shared_prompt_once(model_folder, shared, tokens):
     assert seen == [tokens] == [fast.tokens_computed]
 
 
-def test_checkpointing_keeps_less_for_the_backward_pass(model_folder):
+@pytest.mark.parametrize(("recompute", "share"), [(enable_gradient_checkpointing, 0.25), (recompute_norms, 0.85)])
+def test_recomputing_keeps_less_for_the_backward_pass(model_folder, recompute, share):
     def kept_bytes(model):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: (sizes.append(t.nbytes), t)[1], lambda t: t):
@@ -107,8 +115,8 @@ def test_checkpointing_keeps_less_for_the_backward_pass(model_folder):
 
     fast = policy(model_folder())
     before = kept_bytes(fast)
-    enable_gradient_checkpointing(fast.model)
-    assert kept_bytes(fast) < before / 4
+    recompute(fast.model)
+    assert kept_bytes(fast) < before * share
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

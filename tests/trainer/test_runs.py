@@ -107,6 +107,16 @@ def test_the_seed_decides_the_run_and_validation_does_not_disturb_it(job):
     assert validated[0]["val-aux/toy/reward/std@2"] > 0 and "val-core/toy/reward/pass@2" in validated[0]
 
 
+def test_a_reward_that_draws_random_numbers_follows_the_seed(job):
+    reward = job.write("noisy.py", "import random\ndef compute_score(**_):\n    return random.random()")
+    one, three, other = (
+        without_timing(job.run(f"custom_reward_function.path={reward}", setting))
+        for setting in ("reward_model.num_workers=1", "reward_model.num_workers=3", "trainer.seed=1")
+    )
+    assert one == three
+    assert len({row[f"critic/score/{part}"] for row in one + other for part in ("min", "max")}) == 8
+
+
 def test_any_end_token_of_the_generation_config_ends_a_response(job, tokenizer):
     folder = save_model("llama", tokenizer, job.folder / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(260))}))

@@ -13,7 +13,6 @@ data:
 actor_rollout_ref:
   model:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
-    enable_gradient_checkpointing: false
   actor:
     optim:
       lr: 1.0e-5

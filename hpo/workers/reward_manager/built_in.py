@@ -40,7 +40,8 @@ class NaiveRewardManager(AbstractRewardManager):
             return {"reward_tensor": scores, "reward_extra_info": {}} if return_dict else scores
         lengths = data.batch["attention_mask"][:, data.batch["prompts"].shape[1] :].sum(-1).tolist()
         calls = [self._arguments(data, row, length) for row, length in enumerate(lengths)]
-        results = [_read_result(result) for result in self._score(calls)]
+        keys = [f"{uid}/{row}" for row, uid in enumerate(data.non_tensor_batch.get("uid", ()))]
+        results = [_read_result(result) for result in self._score(calls, keys)]
         rewards = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
         for row, (score, _, _) in enumerate(results):
             rewards[row, max(lengths[row] - 1, 0)] = score
@@ -63,9 +64,9 @@ class NaiveRewardManager(AbstractRewardManager):
             "extra_info": columns.get("extra_info") or {},
         }
 
-    def _score(self, calls: list[dict[str, Any]]) -> list[Any]:
+    def _score(self, calls: list[dict[str, Any]], keys: list[str]) -> list[Any]:
         if isinstance(self.compute_score, RewardFunction):
-            return self.compute_score.map(calls)
+            return self.compute_score.map(calls, keys)
         return [self.compute_score(**call) for call in calls]
 
     def _examine(self, calls: list[dict[str, Any]], scores: list[float]) -> None:
@@ -101,10 +102,10 @@ class BatchRewardManager(NaiveRewardManager):
         super().__init__(tokenizer, num_examine, compute_score, reward_fn_key)
         self.reward_kwargs = reward_kwargs
 
-    def _score(self, calls: list[dict[str, Any]]) -> list[Any]:
+    def _score(self, calls: list[dict[str, Any]], keys: list[str]) -> list[Any]:
         arguments = {f"{name}s": [call[name] for call in calls] for name in _ARGUMENTS} | self.reward_kwargs
         if isinstance(self.compute_score, RewardFunction):
-            (results,) = self.compute_score.map([arguments], samples_per_call=len(calls))
+            (results,) = self.compute_score.map([arguments], keys[:1], samples_per_call=len(calls))
         else:
             results = self.compute_score(**arguments)
         if isinstance(results, Failure):
