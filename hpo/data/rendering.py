@@ -7,6 +7,7 @@ import numpy as np
 
 from hpo.config.schema import DataConfig
 from hpo.data.readers import Record
+from hpo.data.rows import STANDARD_ROLES
 from hpo.errors import ConfigError, DataError
 
 
@@ -61,4 +62,7 @@ class PromptRenderer:
             raise DataError(f"{record.place}: cannot render the prompt: {error}") from error
         if not text:
             raise DataError(f"{record.place}: the chat template renders this prompt as nothing.")
+        for message in as_messages(prompt):  # Many templates pass over a role that they do not know.
+            if message["role"] not in STANDARD_ROLES and (message.get("content") or "").strip() not in text:
+                raise DataError(f"{record.place}: the chat template leaves out the role {message['role']!r}.")
         return text

@@ -1,5 +1,6 @@
 """Checking a row, and bringing it into verl's layout."""
 
+import unicodedata
 from typing import Any
 
 from hpo.config.schema import DataConfig
@@ -7,6 +8,7 @@ from hpo.data.readers import Record
 from hpo.errors import DataError, did_you_mean
 
 UNKNOWN_SOURCE = "unknown"
+STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
 
 def standardise(record: Record, config: DataConfig) -> Record:
@@ -56,11 +58,16 @@ def _check_prompt(prompt: Any, config: DataConfig) -> None:
     for number, message in enumerate(prompt, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise DataError(f"message {number} of the prompt needs a role and content, and is {message!r:.60}.")
-        content = message.get("content")
+        role, content = message["role"], message.get("content")
+        meant = unicodedata.normalize("NFKC", role).strip(" .:").lower()
+        if meant != role and meant in STANDARD_ROLES:  # A template would print it as typed, or leave the message out.
+            raise DataError(f"message {number} of the prompt has the role {role!r}. Write {meant!r}.")
         if isinstance(content, list) and any(not _is_text_part(part) for part in content):
             raise DataError(f"message {number} of the prompt has a part that is not text, and hpo trains on text only.")
         if not isinstance(content, str | list) and not message.get("tool_calls"):
             raise DataError(f"the content of message {number} of the prompt must be text, not {content!r:.60}.")
+    if not any(message.get("content") for message in prompt):
+        raise DataError("the prompt is empty.")
 
 
 def _is_text_part(part: Any) -> bool:

@@ -67,6 +67,11 @@ def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str |
             f"{unlabelled[0].place}: reward_model.ground_truth is missing. For a plain column, set data.label_key."
         )
     if uses_defaults:
+        for record in records:
+            if not isinstance(truth := record.fields["reward_model"]["ground_truth"], str | int | float):
+                raise DataError(
+                    f"{record.place}: a default scorer needs text or a number as the truth, not {truth!r:.60}."
+                )
         first_of_source = {record.fields[config.data.reward_fn_key]: record for record in reversed(records)}
         for source, record in first_of_source.items():
             try:

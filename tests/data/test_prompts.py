@@ -41,6 +41,9 @@ def test_a_missing_or_failing_template_is_explained():
         dataset(tiny.make_tokenizer(None), "Hi")
     with pytest.raises(DataError, match="line 1: cannot render the prompt: no system"):
         dataset(tiny.make_tokenizer("{{ raise_exception('no system') }}"), "Hi")
+    only_users = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}:"
+    with pytest.raises(DataError, match="line 1: the chat template leaves out the role 'human'"):
+        dataset(tiny.make_tokenizer(only_users), [{"role": "human", "content": "Hi"}])
 
 
 @pytest.mark.parametrize(

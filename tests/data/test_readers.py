@@ -92,6 +92,8 @@ def test_the_generated_task_holds_its_test_out():
         ),
         (b'{"prompt": 5}', "the prompt must be text or a list"),
         (b'{"prompt": []}', "the prompt is empty"),
+        (b'{"prompt": [{"role": "user", "content": ""}]}', "the prompt is empty"),
+        (b'{"prompt": [{"role": "User ", "content": "a"}]}', "message 1 of the prompt has the role 'User '"),
         (b'{"prompt": ["hello"]}', "message 1 of the prompt needs a role"),
         (b'{"prompt": [{"role": "user"}]}', "the content of message 1"),
         (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "message 1 of the prompt has a part"),

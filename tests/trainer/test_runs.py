@@ -245,6 +245,12 @@ def test_a_row_without_the_ground_truth_that_others_have_is_refused(job):
         job.run()
 
 
+def test_a_ground_truth_that_no_default_scorer_could_match_is_refused(job):
+    write_jsonl(job.data, [{"prompt": "Hi", "data_source": "math", "reward_model": {"ground_truth": ["1"]}}])
+    with pytest.raises(DataError, match="line 1: a default scorer needs text or a number"):
+        job.run("custom_reward_function.path=null")
+
+
 def test_a_failing_reward_ends_the_process_with_the_users_traceback_alone(job):
     reward = job.write("broken.py", "def compute_score(**arguments):\n    return arguments['answer']")
     process = job.start(f"custom_reward_function.path={reward}")

@@ -36,4 +36,6 @@ def scorer_for(data_source: str) -> Scorer:
 
 
 def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Any:
+    if isinstance(ground_truth, float) and ground_truth.is_integer():
+        ground_truth = int(ground_truth)  # pandas stores 12 as 12.0 if its column holds a single fraction.
     return scorer_for(data_source)(solution_str, str(ground_truth))
