@@ -19,28 +19,31 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def write_folder(path: Path) -> Iterator[Path]:
+def write_folder(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` once the block ends without an error."""
     partial = _hidden_twin(path, _PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
+    _remove(partial)
     partial.mkdir(parents=True)
     try:
         yield partial
         for written in [*partial.rglob("*"), partial]:
             _sync(written)
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
+        _remove(partial)
         raise
+    if keep_old_as and path.exists():
+        _remove(keep_old_as)
+        path.rename(keep_old_as)
     replaced = _set_aside(path) if path.exists() else None
     partial.rename(path)
     _sync(path.parent)
     if replaced:
-        shutil.rmtree(replaced)
+        _remove(replaced)
 
 
 def remove_folder(path: Path) -> None:
     """Remove a folder so that no half of it is ever seen under its name."""
-    shutil.rmtree(_set_aside(path))
+    _remove(_set_aside(path))
 
 
 def recover(parent: Path) -> None:
@@ -49,17 +52,23 @@ def recover(parent: Path) -> None:
         path = parent / partial.name[1:].removesuffix(f".{_PARTIAL}")
         if _hidden_twin(path, _DISCARDED).exists() and not path.exists():
             partial.rename(path)  # Killed between the two renames, when the new folder was already whole.
-        elif partial.is_dir():
-            shutil.rmtree(partial)
         else:
-            partial.unlink()
+            _remove(partial)
     for discarded in parent.glob(f".*.{_DISCARDED}"):
-        shutil.rmtree(discarded)
+        _remove(discarded)
+
+
+def _remove(path: Path) -> None:
+    """Of a link, only the link goes."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _set_aside(path: Path) -> Path:
     discarded = _hidden_twin(path, _DISCARDED)
-    shutil.rmtree(discarded, ignore_errors=True)
+    _remove(discarded)
     return path.rename(discarded)
 
 

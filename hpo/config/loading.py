@@ -106,7 +106,8 @@ def _canonical_values(tree: dict[str, Any], typed_names: set[str]) -> dict[str, 
     for spelt in leaves.keys() - values.keys():
         name, value = spellings.canonical(spelt), leaves[spelt]
         if name not in _DEFAULTS:
-            unknown.append(_describe_unknown(name))
+            switched_off = spellings.refusal(name) and (value is None or value is False)
+            unknown += [] if switched_off else [_describe_unknown(name)]
         elif name in _FREE_FORM and isinstance(value, dict):
             values[name] = value | (values.get(name) or {})
         elif name not in typed_names:
@@ -152,7 +153,7 @@ def _as_list(name: str, value: Any) -> list[Any]:
             value = ast.literal_eval(value)
         except (SyntaxError, ValueError):
             value = [part.strip() for part in value[1:-1].split(",")]
-    items = [] if value is None else value if isinstance(value, list) else [value]
+    items = [] if value in (None, "") else value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise ConfigError(f"{name} takes one value or a flat list, not {value!r}")
     if name == "trainer.logger":

@@ -21,6 +21,8 @@ PACKABLE_FAMILIES = (
     "qwen3_moe",
     "smollm3",
 )
+# verl scripts pick an attention kernel through override_config. hpo picks its own.
+ATTENTION_CHOICES = ("attn_implementation", "_attn_implementation")
 
 
 def packing_obstacle(config: Mapping[str, Any]) -> str | None:
@@ -48,6 +50,8 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     """Apply `override_config`. Nested settings are merged, so that YaRN keeps the model's own `rope_theta`."""
     merged = dict(config)
     for name, value in overrides.items():
+        if name in ATTENTION_CHOICES:
+            continue
         if name in ("rope_scaling", "rope_parameters"):
             name = "rope_parameters" if "rope_parameters" in merged else "rope_scaling"
             if value is None:

@@ -131,8 +131,10 @@ def _fast_paths(config: Config, passes: Passes, plain_because: str | None) -> It
 
 def _warnings(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
     estimator, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
-    if rollout.n == 1 and estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline"):
+    if rollout.n == 1 and config.compares_samples:
         yield f"{estimator} compares a prompt's samples, and with actor_rollout_ref.rollout.n=1 it has no baseline."
+    if any("\\n" in text for text in rollout.stop):
+        yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
     longest = min(config.data.max_prompt_length + config.data.max_response_length, rollout.max_model_len or math.inf)
     positions = (model or {}).get("max_position_embeddings")
     if isinstance(positions, int) and longest > positions:

@@ -139,5 +139,9 @@ class Config(Section):
         return self.algorithm.adv_estimator == "gae"
 
     @property
+    def compares_samples(self) -> bool:
+        return self.algorithm.adv_estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline")
+
+    @property
     def needs_greedy_baseline(self) -> bool:
         return self.algorithm.adv_estimator == "remax"

@@ -35,6 +35,7 @@ REFUSED = {
     "reward.reward_manager": "register the manager, name its file in plugins=[...] and choose it by name",
     "reward.reward_model": "this version has no learned reward model",
     "reward_model.model": "this version has no learned reward model",
+    "reward_model.micro_batch_size_per_gpu": "this version has no learned reward model",
     "reward_model.rollout": "this version has no learned reward model",
     "reward_model.overlong_buffer": "this version has no overlong penalty",
     "reward.sandbox_fusion": "hpo has no code sandbox",

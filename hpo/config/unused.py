@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from hpo.config.keys import is_under, walk
+from hpo.config.keys import is_under, value_at, walk
 from hpo.config.layout import Layout
+from hpo.config.model_traits import ATTENTION_CHOICES
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
 from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
@@ -31,6 +32,9 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
             reasons.append(f"that pass is batched by {'tokens' if 'micro_batch' in name else 'micro-batch size'}")
         if reasons:
             unused.setdefault(reasons[0], []).append(name if isinstance(value, dict) else f"{name}={value}")
+    for model in ("actor_rollout_ref.model", "critic.model"):
+        for name in value_at(config, model).override_config.keys() & ATTENTION_CHOICES:
+            unused.setdefault("hpo picks the attention kernel", []).append(f"{model}.override_config.{name}")
     return unused
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from hpo import registry
 from hpo.config.keys import KeyInfo, value_at, walk
 from hpo.config.schema import Config
+from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
 
 _PART_KEYS = {
@@ -68,6 +69,12 @@ def _combination_problems(config: Config) -> Iterator[str]:
             )
         if len(role.optim.betas) != 2 or 1 in role.optim.betas:
             yield f"{name}.optim.betas takes two numbers below 1."
+    for name in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic"):
+        precision = value_at(config, name).fsdp_config
+        if (DTYPES[precision.model_dtype], DTYPES.get(precision.dtype)) == ("bfloat16", "float32"):
+            yield f"{name}.fsdp_config.dtype=fp32 needs model_dtype=fp32."
+    if config.critic.enable not in (None, config.needs_critic):
+        yield f"critic.enable={config.critic.enable} cannot hold: there is a critic with gae, and only with gae."
     for name in ("data.train_max_samples", "data.val_max_samples"):
         if value_at(config, name) == 0:
             yield f"{name}=0 would leave no rows. Use -1 for all."

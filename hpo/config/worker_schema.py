@@ -134,6 +134,7 @@ class ReferenceConfig(RoleConfig, LogProbBatching):
 
 @dataclass
 class CriticConfig(TrainedRoleConfig):
+    enable: bool | None = key(None, "If set, it must agree with algorithm.adv_estimator")
     model: ModelConfig = section(ModelConfig)
     optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
     ppo_epochs: int | None = key(None, "Passes over each batch. Null is the actor's", at_least=1)

@@ -12,7 +12,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hpo.config.model_traits import packing_obstacle, with_overrides
+from hpo.config.model_traits import ATTENTION_CHOICES, packing_obstacle, with_overrides
 from hpo.config.worker_schema import ModelConfig
 from hpo.errors import ConfigError, did_you_mean
 from hpo.models import attention
@@ -35,7 +35,10 @@ def _loading(model: ModelConfig, part: str) -> Iterator[dict[str, Any]]:
 
 def load_tokenizer(model: ModelConfig) -> Any:
     with _loading(model, "tokenizer") as source:
-        return transformers.AutoTokenizer.from_pretrained(**source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**source)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):  # What transformers builds from no files at all.
+            raise FileNotFoundError("it has no tokenizer files")
+        return tokenizer
 
 
 def load_model_config(model: ModelConfig) -> Any:
@@ -44,7 +47,7 @@ def load_model_config(model: ModelConfig) -> Any:
         config = transformers.AutoConfig.from_pretrained(**source)
     stored = config.to_dict()
     for name in model.override_config:
-        if name not in _ROPE_SPELLINGS and not hasattr(config, name):
+        if name not in _ROPE_SPELLINGS + ATTENTION_CHOICES and not hasattr(config, name):
             raise ConfigError(
                 f"override_config.{name}: a {config.model_type} has no such setting.{did_you_mean(name, stored)}"
             )

@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,11 @@ class MetricsFile:
         self.path = folder / "metrics.jsonl"
         self._steps = set(self._read())
 
-    def __contains__(self, step: int) -> bool:
-        return step in self._steps
+    def row(self, step: int) -> dict[str, Any]:
+        return self._read().get(step, {})
+
+    def has(self, name: str) -> bool:
+        return any(name in row for row in self._read().values())
 
     def log(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN, and strict readers refuse a whole file for one.
@@ -29,23 +34,24 @@ class MetricsFile:
                 file.write(json.dumps(row) + "\n")
             self._steps.add(step)
 
-    def rewind(self, step: int, keep_copy: bool) -> None:
-        """Drop the rows after `step`, which the run is about to write again."""
-        rows = self._read()
-        kept = {number: row for number, row in rows.items() if number <= step}
-        if keep_copy and len(kept) < len(rows):
+    def rewind(self, step: int) -> None:
+        """Drop the rows after `step`, which the run is about to write again. What is dropped stays in a copy."""
+        kept = {number: row for number, row in self._read().items() if number <= step}
+        if len(kept) < len(self._lines()):
             copies = (self.path.with_name(f"metrics.earlier-{number}.jsonl") for number in count(1))
-            atomic.write_text(next(path for path in copies if not path.exists()), self.path.read_text(encoding="utf-8"))
+            shutil.copyfile(self.path, next(path for path in copies if not path.exists()))
         self._write(kept)
+
+    def _lines(self) -> list[bytes]:
+        return self.path.read_bytes().splitlines() if self.path.exists() else []
 
     def _read(self) -> dict[int, dict[str, Any]]:
         rows = {}
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            try:
+        for line in self._lines():
+            # Half a line from a process that was killed, or a line that another program wrote.
+            with suppress(KeyError, TypeError, ValueError):
                 row = json.loads(line)
-            except ValueError:
-                continue  # Half a line, from a process that was killed.
-            rows[row["step"]] = row
+                rows[int(row["step"])] = row
         return rows
 
     def _write(self, rows: dict[int, dict[str, Any]]) -> None:

@@ -18,8 +18,9 @@ class TensorBoardLogger(Logger):
         from torch.utils.tensorboard import SummaryWriter
 
         folder = os.environ.get("TENSORBOARD_DIR") or run.folder / "tensorboard"
-        # Purging hides the steps that an interrupted run wrote after its checkpoint.
-        self._writer = SummaryWriter(folder, purge_step=run.first_step + 1 if run.first_step else None)
+        # Purging hides the steps that are about to be taken again.
+        first_new_step = run.first_step + 1 if run.first_step else 0
+        self._writer = SummaryWriter(folder, purge_step=None if run.config.trainer.val_only else first_new_step)
 
     def log(self, step: int, metrics: Metrics) -> None:
         for name, value in metrics.items():

@@ -1,23 +1,25 @@
 """From scores to advantages: the KL penalty, then the configured estimator."""
 
 import inspect
+from collections import Counter
 
 import torch
 
 from hpo.algorithms.advantages import get_adv_estimator_fn
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
 from hpo.algorithms.masked import masked_mean
-from hpo.config.schema import AlgorithmConfig
+from hpo.config.schema import Config
 from hpo.errors import HpoError
 from hpo.protocol import DataProto
 from hpo.trainer.batch import Episodes
 
 
 class Advantages:
-    def __init__(self, config: AlgorithmConfig) -> None:
-        self._config = config
-        self._estimator = get_adv_estimator_fn(config.adv_estimator)
-        self.kl_controller = get_kl_controller(config.kl_ctrl)
+    def __init__(self, config: Config) -> None:
+        self._config = config.algorithm
+        self._compares_samples = config.compares_samples and config.actor_rollout_ref.rollout.n > 1
+        self._estimator = get_adv_estimator_fn(self._config.adv_estimator)
+        self.kl_controller = get_kl_controller(self._config.kl_ctrl)
 
     def add_to(self, batch: DataProto) -> dict[str, float]:
         """Add token_level_rewards, advantages and returns to the batch. Returns the KL penalty's metrics."""
@@ -33,6 +35,10 @@ class Advantages:
             self.kl_controller.update(mean_kl, len(mask))
             metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}
         batch.non_tensor_batch["token_level_rewards"] = episodes.to_rows(rewards)
+        if self._compares_samples:
+            # A sample whose siblings all failed has nothing to be better than. Its raw score is no advantage.
+            sizes = Counter(episodes.first("uid"))
+            rewards = rewards * torch.tensor([[sizes[uid] > 1] for uid in episodes.first("uid")])
         arguments = {
             "token_level_rewards": rewards,
             "response_mask": mask,

@@ -84,7 +84,7 @@ class _Job:
         actor = self._role(ActorWorker)
         reference = self._role(ReferenceWorker) if config.needs_reference else None
         critic = self._role(CriticWorker) if config.needs_critic else None
-        learner = Learner(config, passes, total_steps, actor, reference, critic, Advantages(config.algorithm))
+        learner = Learner(config, passes, total_steps, actor, reference, critic, Advantages(config))
         rollout = self._rollout(actor)
         collector = Collector(
             config, dataset, sampler, rollout, VariedGroups(filtering.metric) if filtering.enable else None
@@ -122,7 +122,8 @@ class _Job:
     def _directory(self) -> RunDirectory:
         directory = self._resources.enter_context(open_run_directory(self._config))
         if directory.resume:
-            print(f"Resuming from {directory.resume.folder}, after step {directory.first_step}.")
+            action = "Validating the weights of" if self._config.trainer.val_only else "Resuming from"
+            print(f"{action} {directory.resume.folder}. To use model.path's, set trainer.resume_mode=disable.")
         return directory
 
     def _role(self, worker_class: type) -> Role:
@@ -147,8 +148,9 @@ class _Job:
         rollout.resume_with(actor.workers.weight_buckets(), version)
 
     def _reporter(self, directory: RunDirectory, total_steps: int) -> Reporter:
-        info = RunInfo(self._config, directory.checkpoints.folder, directory.first_step, total_steps)
-        tracker = self._resources.enter_context(Tracker(info, directory.begin()))
+        metrics = directory.begin()
+        info = RunInfo(self._config, metrics.path.parent, directory.first_step, total_steps)
+        tracker = self._resources.enter_context(Tracker(info, metrics))
         return Reporter(self._config, tracker, self._tokenizer)
 
 

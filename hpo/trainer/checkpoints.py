@@ -46,20 +46,26 @@ class Checkpoints:
         step = tracker.read_text(errors="replace").strip()
         if not step.isdecimal():
             raise CheckpointError(f"{tracker} should hold a step number, and holds {step!r:.40}.")
-        return self._path(int(step))
+        return self.path(int(step))
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
         """Yield the folder to fill. When the block ends it is the latest checkpoint."""
         try:
-            with atomic.write_folder(self._path(step)) as folder:
+            with atomic.write_folder(self.path(step)) as folder:
                 yield folder
-            atomic.write_text(self.folder / _TRACKER_FILE, str(step))
+            self.mark_latest(step)
         except OSError as error:
             raise CheckpointError(
-                f"Cannot write {self._path(step)}: {error}. Earlier checkpoints are intact."
+                f"Cannot write {self.path(step)}: {error}. Earlier checkpoints are intact."
             ) from error
         self.prune(step)
+
+    def mark_latest(self, step: int | None) -> None:
+        if step is None:
+            (self.folder / _TRACKER_FILE).unlink(missing_ok=True)
+        else:
+            atomic.write_text(self.folder / _TRACKER_FILE, str(step))
 
     def prune(self, latest: int) -> None:
         """Later steps are from a run that was rewound or replaced, and are not this run's to remove."""
@@ -67,9 +73,9 @@ class Checkpoints:
             return
         found = (re.fullmatch(r"global_step_(0|[1-9][0-9]*)", path.name) for path in self.folder.iterdir())
         for step in sorted(int(match[1]) for match in found if match and int(match[1]) <= latest)[:-keep]:
-            atomic.remove_folder(self._path(step))
+            atomic.remove_folder(self.path(step))
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"global_step_{step}"
 
 

@@ -45,7 +45,7 @@ class Learner:
             lr = metrics["critic/lr"] = learning_rate(self.config.critic.optim, step - 1, self.total_steps)
             with timed(metrics, "update_critic"):
                 metrics |= self.critic.train(batch, self.passes.critic, lr).metrics
-        updates_actor = not self.critic or step >= self.config.trainer.critic_warmup
+        updates_actor = step >= self.config.trainer.critic_warmup
         runs = np.full(len(batch), updates_actor)
         if self.passes.skips_zero_advantage:
             runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])

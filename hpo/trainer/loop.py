@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hpo.config.schema import Config
+from hpo.errors import HpoError
 from hpo.seeding import seed_global_generators
 from hpo.tracking.logger import Metrics
 from hpo.trainer.batch import build_batch
@@ -33,7 +34,11 @@ class Trainer:
         while self.step < self.learner.total_steps:
             trained = self._train_step()
             if trained is None:
-                print(f"The data ran out after step {self.step}, because filtered groups use it up.")
+                if self.step == 0:
+                    raise HpoError(
+                        "The data ran out before one batch had passed the group filter, so nothing was trained."
+                    )
+                print(f"The last epoch ended after step {self.step}.")
                 break
             metrics = trained
             self._finish_step(metrics, is_last=self.step == self.learner.total_steps)

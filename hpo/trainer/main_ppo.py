@@ -1,5 +1,6 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ def run_ppo(config: Config) -> None:
 
 
 def main(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -> None:
+    # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run_ppo(parse_command_line(argv, default_config))
     except HpoError as error:
@@ -37,6 +40,8 @@ def main(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__":

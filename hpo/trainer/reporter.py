@@ -37,7 +37,7 @@ class Reporter:
     def _write(self, folder: str | None, step: int, groups: Sequence[Group]) -> None:
         if folder is not None:
             rows = (self._describe(step, sample) for group in groups for sample in group.samples)
-            text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+            text = "".join(json.dumps(row, ensure_ascii=False, default=str, skipkeys=True) + "\n" for row in rows)
             atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
 
     def _describe(self, step: int, sample: Sample) -> dict[str, Any]:

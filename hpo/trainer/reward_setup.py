@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from hpo.config.schema import Config
+from hpo.config.schema import Config, RewardConfig
 from hpo.data.readers import Record
 from hpo.errors import ConfigError, DataError, user_traceback
 from hpo.registry import REWARD_MANAGERS
@@ -35,7 +35,11 @@ def start_reward_function(config: Config) -> RewardFunction:
                 f"The {reward.reward_manager} manager calls {source.name} in {source.location} with the keywords "
                 f"{', '.join([*names, *custom.reward_kwargs])}, and that fails: {error}."
             ) from None
-    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__):
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__)
+    idle_key, kind = ("num_workers", "async") if is_async else ("max_concurrency", "not async")
+    if reward[idle_key] != RewardConfig()[idle_key]:
+        print(f"reward_model.{idle_key} is unused, because {source.name} is {kind}.")
+    if is_async:
         return FunctionOnEventLoop(source, reward.timeout, reward.max_concurrency)
     processes = reward.num_workers or min(os.cpu_count() or 1, _MOST_DEFAULT_PROCESSES)
     return FunctionInProcesses(source, reward.timeout, processes)

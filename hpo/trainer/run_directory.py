@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,33 +35,52 @@ class RunDirectory:
         return self.resume.state.step if self.resume else 0
 
     def begin(self) -> MetricsFile:
-        """Write the configuration, and bring the metrics back to the first step. Called once start-up has succeeded."""
-        trainer, folder = self.config.trainer, self.checkpoints.folder
-        if not (trainer.val_only and (folder / "config.yaml").exists()):
-            atomic.write_text(folder / "config.yaml", yaml.safe_dump(without_secrets(self.config), sort_keys=False))
-        metrics = MetricsFile(folder)
-        if trainer.val_only:
+        """Make the directory this run's, once start-up has succeeded. Returns the file for its metrics."""
+        if self.config.trainer.val_only:
+            return self._begin_validation()
+        self._write_config(self.checkpoints.folder)
+        metrics = MetricsFile(self.checkpoints.folder)
+        metrics.rewind(self.first_step if self.resume else -1)
+        if self.resume is None or not self._resumes_own_checkpoint():
+            self.checkpoints.mark_latest(None)  # Or a restart would pick up the run that was here before.
             return metrics
-        continues = self.resume is not None and trainer.resume_mode == "auto"
-        metrics.rewind(self.first_step if self.resume else -1, keep_copy=not continues)
-        if self.resume and continues:  # Whatever the run had left to do after writing its checkpoint.
-            if self.first_step not in metrics:
-                metrics.log(self.first_step, self.resume.state.metrics)
+        # Whatever the run had left to do after it wrote this checkpoint.
+        self.checkpoints.mark_latest(self.first_step)
+        if not metrics.row(self.first_step):
+            metrics.log(self.first_step, self.resume.state.metrics)
+        if self.config.trainer.save_freq > 0:
             self.checkpoints.prune(self.first_step)
         return metrics
+
+    def _begin_validation(self) -> MetricsFile:
+        """A training run's metrics may gain a validation of its own checkpoint, and are otherwise left alone."""
+        folder = self.checkpoints.folder
+        metrics = MetricsFile(folder)
+        if self._resumes_own_checkpoint() and "timing_s/testing" not in metrics.row(self.first_step):
+            return metrics
+        if metrics.has("training/global_step"):
+            folder /= "val_only"
+            print(f"{self.checkpoints.folder} holds a training run, so these results go to {folder}.")
+        self._write_config(folder)
+        metrics = MetricsFile(folder)
+        metrics.rewind(-1)
+        return metrics
+
+    def _resumes_own_checkpoint(self) -> bool:
+        return (
+            self.resume is not None and self.resume.folder.resolve() == self.checkpoints.path(self.first_step).resolve()
+        )
+
+    def _write_config(self, folder: Path) -> None:
+        atomic.write_text(folder / "config.yaml", yaml.safe_dump(without_secrets(self.config), sort_keys=False))
 
 
 @contextmanager
 def open_run_directory(config: Config) -> Iterator[RunDirectory]:
     checkpoints = Checkpoints(config.trainer)
-    try:
-        checkpoints.folder.mkdir(parents=True, exist_ok=True)
-        lock = (checkpoints.folder / ".lock").open("w")
-    except OSError as error:
-        raise ConfigError(
-            f"trainer.default_local_dir: cannot write to {checkpoints.folder}: {error.strerror}."
-        ) from None
-    with lock:
+    for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
+        _make_folder(key, getattr(config.trainer, key))
+    with (checkpoints.folder / ".lock").open("w") as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Or recovery would remove another job's save in progress.
         except OSError as error:
@@ -70,6 +90,17 @@ def open_run_directory(config: Config) -> Iterator[RunDirectory]:
                 ) from None
         atomic.recover(checkpoints.folder)
         yield RunDirectory(config, checkpoints, _find_resume(config, checkpoints))
+
+
+def _make_folder(key: str, name: str | None) -> None:
+    if name is None:
+        return
+    folder = Path(name).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"trainer.{key}: cannot write to a folder {folder}: {error.strerror}.") from None
 
 
 def _find_resume(config: Config, checkpoints: Checkpoints) -> Resume | None:

@@ -1,6 +1,7 @@
 """The policy that is being trained."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ class ActorWorker(TrainedWorker):
         self.module = PolicyModel(*self._load(roles.model, roles.actor.fsdp_config))
         self._prepare_training(roles.model, roles.actor.optim, roles.actor.grad_clip)
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
+        # A loss written for verl expects numbers on both sides.
+        unset = [side for side in ("clip_ratio_low", "clip_ratio_high") if roles.actor[side] is None]
+        self._loss_config = replace(roles.actor, **dict.fromkeys(unset, roles.actor["clip_ratio"]))
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_prob(self, data: DataProto) -> DataProto:
@@ -41,7 +45,7 @@ class ActorWorker(TrainedWorker):
         return {"log_probs": log_probs, "entropy": entropy}
 
     def _loss(self, micro: MicroBatch) -> MicroLoss:
-        actor, totals = self.config.actor_rollout_ref.actor, micro.totals()
+        actor, totals = self._loss_config, micro.totals()
         outputs = self._forward(micro.rows)
         log_probs, mask, mode = outputs["log_probs"], micro.rows.mask.long(), actor.loss_agg_mode
         has_old = "old_log_probs" in micro.data.non_tensor_batch

@@ -6,6 +6,8 @@ from hpo.algorithms.losses import compute_value_loss
 from hpo.algorithms.masked import masked_mean
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
+from hpo.errors import ConfigError
+from hpo.models.loading import load_tokenizer
 from hpo.models.token_models import ValueModel
 from hpo.protocol import DataProto
 from hpo.single_controller.base.decorator import Dispatch, register
@@ -27,6 +29,10 @@ class CriticWorker(TrainedWorker):
                 path=policy.path,
                 trust_remote_code=model.trust_remote_code or policy.trust_remote_code,
                 override_config=policy.override_config | model.override_config,
+            )
+        elif load_tokenizer(model).get_vocab() != load_tokenizer(policy).get_vocab():
+            raise ConfigError(
+                "critic.model.path must have the actor's tokenizer, since it reads the actor's token ids."
             )
         self.module = ValueModel(*self._load(model, critic.fsdp_config, with_head=False))
         self._prepare_training(model, critic.optim, critic.grad_clip)

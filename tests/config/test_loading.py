@@ -33,6 +33,13 @@ def test_overrides_as_launch_scripts_write_them():
     assert (config.trainer.seed, config.trainer.default_local_dir) == (2, "checkpoints/hpo/007x")
 
 
+def test_an_empty_variable_and_a_missing_feature_that_is_off_are_accepted():
+    assert (
+        load_config(["data.val_files=", "global_profiler.tool=null", "reward_model.overlong_buffer.enable=false"])
+        == load_config()
+    )
+
+
 def test_other_spellings_reach_the_real_key():
     config = load_config(
         [
@@ -70,6 +77,9 @@ def test_other_spellings_reach_the_real_key():
         (f"{MODEL}.lora_rank=8", "has no LoRA"),
         (f"{ACTOR}.grad_clip=1 {ACTOR}.optim.clip_grad=2", "are one key"),
         (f"data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=8", "Both count prompts"),
+        (f"{ACTOR}.fsdp_config.model_dtype=bf16 {ACTOR}.fsdp_config.dtype=fp32", "needs model_dtype=fp32"),
+        ("reward_model.overlong_buffer.enable=true", "no overlong penalty"),
+        ("critic.enable=false", "there is a critic with gae"),
         ("trainer.val_only=true", "needs data.val_files"),
         ("reward_model.reward_kwargs.k=1", "custom_reward_function.reward_kwargs"),
     ],

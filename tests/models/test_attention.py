@@ -13,6 +13,7 @@ from hpo.models import attention_blocks, attention_varlen
 from hpo.models.attention_blocks import BlockAttention, blocks_of
 from hpo.models.attention_varlen import VarlenAttention, check_kernel, flash_attn_kernel, sdpa_kernel, torch_kernel
 from hpo.models.packing import pack
+from tests.support.plain import needs_gpu
 
 CPU = torch.device("cpu")
 group_shapes = st.lists(
@@ -122,7 +123,7 @@ def test_a_kernel_with_the_wrong_alignment_is_caught():
         check_kernel(top_left, CPU, torch.float32)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("window", [None, 100])
 def test_the_best_gpu_kernel_equals_sdpa(window):
     groups, device = pack_shapes([(700, [130, 1, 300]), (3, [40])]).groups, torch.device("cuda")

@@ -20,10 +20,9 @@ from hpo.models.loading import (
 from hpo.models.token_models import PolicyModel, Rows, ValueModel
 from hpo.protocol import pad_rows
 from tests.support import tiny
-from tests.support.plain import assert_same_gradient, gradient, load_plain, plain_log_probs, relative_error
+from tests.support.plain import assert_same_gradient, gradient, load_plain, needs_gpu, plain_log_probs, relative_error
 
 CPU = torch.device("cpu")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def make_rows(groups=((13, [9, 1, 4]), (1, [3]), (8, [2, 11])), shared=True, device=CPU):

@@ -1,11 +1,14 @@
 """The reference for every fast path: transformers as it comes, on padded rows."""
 
 import numpy as np
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from hpo.protocol import pad_rows
 from tests.support.tiny import END
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load_plain(folder, **settings):

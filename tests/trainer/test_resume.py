@@ -1,8 +1,11 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
 from hpo import atomic
@@ -141,6 +144,39 @@ def test_a_finished_run_can_be_repeated_extended_validated_and_replaced(job):
     assert read_jsonl(job.folder / "run" / "metrics.earlier-1.jsonl") == validated
 
 
+def test_val_only_never_changes_a_training_runs_results(job):
+    settings = [f"data.val_files={job.data}", "trainer.logger=[tensorboard]", "trainer.total_training_steps=3"]
+    trained = job.run(*settings, "trainer.save_freq=1", "trainer.test_freq=2")
+    run, validate = job.folder / "run", [*settings, "trainer.val_only=true"]
+    assert job.run(*validate, f"{MODEL}.path={run / 'final'}", "trainer.resume_mode=disable") == trained
+    assert job.run(*validate, "data.val_max_samples=1") == trained
+    assert [row["step"] for row in job.metrics("run/val_only")] == [3]
+    assert read_jsonl(run / "val_only" / "metrics.earlier-1.jsonl")[0]["step"] == 0
+    job.run(*validate, "trainer.resume_mode=resume_path", f"trainer.resume_from_path={run / 'global_step_1'}")
+    curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("actor/lr")
+    assert ([point.step for point in curve], latest(job)) == ([1, 2, 3], "3")
+
+
+def test_a_new_run_in_a_used_directory_neither_resumes_nor_destroys_the_old(job):
+    job.run("trainer.save_freq=1")
+    old, run = job.weights(), job.folder / "run"
+    job.run("trainer.max_actor_ckpt_to_keep=1", "trainer.export_final=false")
+    rewound = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={run / 'global_step_1'}"]
+    job.run(*rewound, "trainer.export_final=false")
+    assert (saved_steps(job), latest(job)) == ([1, 2], "1")
+    job.run("trainer.resume_mode=disable", "trainer.seed=1", "trainer.total_training_steps=1")
+    assert not (run / "latest_checkpointed_iteration.txt").exists()
+    assert load_file(run / "final.earlier" / "model.safetensors")["model.norm.weight"].equal(old["model.norm.weight"])
+
+
+def test_pruning_a_linked_checkpoint_removes_only_the_link(job):
+    job.run(*KEEP_ONE, "trainer.total_training_steps=1")
+    link = job.folder / "run" / "global_step_1"
+    link.symlink_to(link.rename(job.folder / "elsewhere"))
+    job.run(*KEEP_ONE, "trainer.total_training_steps=2")
+    assert saved_steps(job) == [2] and (job.folder / "elsewhere" / "trainer.json").exists()
+
+
 def test_a_checkpoint_that_cannot_be_used_says_why(job, model_folder):
     metrics = job.run("trainer.save_freq=2")
     folder = job.folder / "run" / "global_step_2"
@@ -162,3 +198,13 @@ def test_a_checkpoint_that_cannot_be_used_says_why(job, model_folder):
     (folder / "trainer.json").write_text("{")
     refused("is damaged")
     assert job.metrics() == metrics
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(job):
+    stored = Path(__file__).with_name("format_1") / "global_step_2"  # Never to be written again: users hold its like.
+    resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={stored}", "trainer.save_freq=1"]
+    (row,) = job.run(*resume, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0")
+    assert (row["step"], row["training/epoch"]) == (3, 0)
+    weights = load_file(stored / "actor" / "model.safetensors")
+    assert all(weights[f"model.{name}"].equal(weight) for name, weight in job.weights().items())
+    assert load_file(job.folder / "run/global_step_3/actor/optimizer.safetensors")["model.model.norm.weight/step"] == 3

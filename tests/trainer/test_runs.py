@@ -1,6 +1,7 @@
 """Whole runs on a tiny model."""
 
 import json
+import shutil
 from statistics import fmean
 
 import pytest
@@ -9,8 +10,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hpo.config import load_config
-from hpo.errors import ConfigError, DataError, RewardError
-from tests.support.runs import ACTOR, MODEL, ROLLOUT, question_rows, read_jsonl, without_timing, write_jsonl
+from hpo.errors import ConfigError, DataError, HpoError, RewardError
+from tests.support.runs import (
+    ACTOR,
+    MODEL,
+    ROLLOUT,
+    is_running,
+    question_rows,
+    read_jsonl,
+    wait_until,
+    without_timing,
+    write_jsonl,
+)
 from tests.support.tiny import save_model
 
 VERLS_METRICS = [
@@ -237,6 +248,46 @@ def test_mistakes_stop_the_run_before_it_writes_anything(job, override, error, m
     with pytest.raises(error, match=message):
         job.run(override)
     assert not (job.folder / "run").exists()
+
+
+def test_what_would_fail_or_mislead_later_is_said_at_the_start(job, model_folder, tokenizer, capsys):
+    with pytest.raises(ConfigError, match=r"trainer\.rollout_data_dir: cannot write"):
+        job.run(f"trainer.rollout_data_dir={job.data}")
+    other = shutil.copytree(model_folder(), job.folder / "other")
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<s>", "<t>"))
+    with pytest.raises(ConfigError, match="must have the actor's tokenizer"):
+        job.run("algorithm.adv_estimator=gae", f"critic.model.path={other}")
+    bare = shutil.copytree(model_folder("qwen3"), job.folder / "bare", ignore=shutil.ignore_patterns("tok*", "chat*"))
+    with pytest.raises(ConfigError, match="Cannot load the tokenizer"):
+        job.run(f"{MODEL}.path={bare}")
+    job.run("reward_model.max_concurrency=2", f"{MODEL}.override_config={{attn_implementation: sdpa}}")
+    printed = capsys.readouterr().out
+    assert "max_concurrency is unused" in printed and "attn_implementation: hpo picks" in printed
+
+
+def test_a_filter_that_rejects_everything_is_an_error(job):
+    reward = job.write("constant.py", "def compute_score(**_):\n    return 1")
+    with pytest.raises(HpoError, match="nothing was trained"):
+        job.run(
+            f"custom_reward_function.path={reward}", "algorithm.filter_groups.enable=true", "trainer.total_epochs=1"
+        )
+
+
+def test_sigterm_ends_the_run_and_what_its_rewards_started(job):
+    code = f"""
+    import pathlib, subprocess
+    def compute_score(**_):
+        child = subprocess.Popen(["sleep", "300"])
+        pathlib.Path("{job.folder}", f"{{child.pid}}.pid").touch()
+        child.wait()
+    """
+    with job.start(
+        f"custom_reward_function.path={job.write('slow.py', code)}", "reward_model.num_workers=1"
+    ) as process:
+        wait_until(lambda: any(job.folder.glob("*.pid")) or process.poll() is not None)
+        process.terminate()
+        assert process.communicate(timeout=60)[1] == "Interrupted.\n"
+    wait_until(lambda: not any(is_running(int(path.stem)) for path in job.folder.glob("*.pid")), 10)
 
 
 def test_a_row_without_the_ground_truth_that_others_have_is_refused(job):

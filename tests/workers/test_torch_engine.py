@@ -16,11 +16,12 @@ from hpo.workers.rollout import EngineSetup, GenerationRequest, SamplingParams, 
 from hpo.workers.rollout.torch_engine import decode_attention, kv_cache
 from hpo.workers.rollout.torch_engine.sampling import gumbel_max, truncate
 from tests.support import tiny
-from tests.support.plain import load_plain, plain_log_probs
+from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative_error
 from tests.support.runs import MODEL, ROLLOUT, quick_config
 
 PROMPTS = [np.random.default_rng(length).integers(256, size=length) for length in (19, 1, 8)]
 _ids = count()
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 @pytest.fixture
@@ -108,14 +109,21 @@ def test_the_gpu_form_of_decode_attention_gives_the_same(make_engine, model_fold
     assert_log_probs_match(load_plain(model_folder(name)), requests, generate(make_engine(name=name), requests))
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_in_bfloat16_it_decodes_from_a_copy_and_stays_close(make_engine, model_folder, device):
     engine, requests = make_engine("dtype=bf16", name="mistral", shares_weights=True, device=device), uneven_requests()
     assert (engine.model.dtype, engine.setup.actor_model.dtype) == (torch.bfloat16, torch.float32)
     assert_log_probs_match(load_plain(model_folder("mistral")), requests, generate(engine, requests), atol=0.15)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_large_scores_are_not_rounded_to_bfloat16(device):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(2, 3, places, 64, generator=generator).bfloat16() for places in (4, 50, 50))
+    k = k + 60
+    got, _ = decode_attention.attend_by_products(*(x.to(device) for x in (q, k, v, torch.zeros(1))), 0.125)
+    want = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.125)
+    assert relative_error(got.cpu(), want) < 0.005
 
 
 def test_greedy_equals_transformers(make_engine, model_folder):

@@ -34,6 +34,7 @@ LAYOUTS = [
 
 @core_algos.register_policy_loss("verl_style")
 def verl_style_loss(old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights=None):
+    assert config.clip_ratio_low == config.clip_ratio_high == 0.2
     losses = -advantages * (log_prob - old_log_prob).exp()
     return core_algos.agg_loss(losses, response_mask, loss_agg_mode, **config.global_batch_info), {"actor/own": 2.0}
 
@@ -75,7 +76,7 @@ class Step:
         layout = resolve_layout(config)
         wanted = {ActorWorker: True, ReferenceWorker: config.needs_reference, CriticWorker: config.needs_critic}
         roles = [Role(InlineWorkerGroup(cls, config, layout), 10) if needed else None for cls, needed in wanted.items()]
-        self.learner = Learner(config, resolve_passes(config, layout), 10, *roles, Advantages(config.algorithm))
+        self.learner = Learner(config, resolve_passes(config, layout), 10, *roles, Advantages(config))
         self.actor, self.reference, self.critic = (role and role.workers.worker for role in roles)
         generator = torch.Generator().manual_seed(0)
         for worker in (self.reference, self.critic):  # So that KL and values are not trivially zero.
@@ -181,6 +182,15 @@ def test_a_batch_of_zero_advantages_still_steps_the_optimiser(model_folder):
         0,
         0,
     ]
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo", "opo", "reinforce_plus_plus_baseline"])
+def test_the_one_survivor_of_a_group_has_no_advantage(model_folder, estimator):
+    groups = make_groups([[5] * 3] * 3)
+    for sample in groups[0].samples[1:]:
+        sample.error = "It failed."
+    step = Step(model_folder(), f"algorithm.adv_estimator={estimator}", f"{ROLLOUT}.n=3", groups=groups)
+    assert (len(step.batch), step.metrics["critic/rewards/min"], step.metrics["actor/grad_norm"]) == (7, 5, 0)
 
 
 def test_one_update_a_batch_needs_no_old_log_prob_pass(model_folder):

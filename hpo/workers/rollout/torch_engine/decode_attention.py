@@ -94,5 +94,11 @@ def attend_by_products(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """There are so few queries that their scores are small beside the keys, and need no fused kernel."""
-    scores = (queries @ keys.mT).float().mul_(scale).add_(bias)
+    # In float32: some models' scores are in the hundreds, where bfloat16 cannot tell them apart.
+    left, right = queries.flatten(0, 1), keys.flatten(0, 1).mT
+    if queries.is_cuda and queries.dtype != torch.float32:
+        products = torch.bmm(left, right, out_dtype=torch.float32)
+    else:
+        products = torch.bmm(left.float(), right.float())
+    scores = products.unflatten(0, queries.shape[:2]).mul_(scale).add_(bias)
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
