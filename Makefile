@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Without cached bytecode, every process compiles torch's and transformers' sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install
+.PHONY: demo test lint docs install
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m hpo.trainer.main_ppo --config-name quickstart
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m hpo.config.key_reference > docs/keys.md
 
 install: $(VENV)/.installed-dev
 

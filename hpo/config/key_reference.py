@@ -1,4 +1,4 @@
-"""The table of keys that `--help` prints and docs/configuration.md holds."""
+"""The table of keys that `--help` prints and `make docs` writes to docs/keys.md."""
 
 import json
 from itertools import groupby
@@ -6,6 +6,7 @@ from typing import Any
 
 from hpo.config.keys import KeyInfo, walk
 from hpo.config.schema import Config
+from hpo.config.spellings import ALIASES
 
 _GROUPED = "actor_rollout_ref"
 
@@ -19,8 +20,9 @@ def key_reference() -> str:
             f"| `{name.removeprefix(f'{group}.')}` | `{_as_typed(default)}` | {_meaning(info)} |"
             for name, default, info in entries
         ]
-        tables.append("\n".join([f"### {group or 'Top level'}", "", "| Key | Default | Meaning |", "|-|-|-|", *rows]))
-    return "\n\n".join(tables)
+        tables.append("\n".join([f"## {group or 'Top level'}", "", "| Key | Default | Meaning |", "|-|-|-|", *rows]))
+    aliases = [f"| `{alias}` | `{real}` |" for alias, real in ALIASES.items()]
+    return "\n\n".join([*tables, "\n".join(["## Other spellings", "", "| Spelling | Key |", "|-|-|", *aliases])])
 
 
 def _group(name: str) -> str:
@@ -39,3 +41,7 @@ def _meaning(info: KeyInfo) -> str:
     if info.is_off:
         return f"Must stay off: {info.meaning}"
     return f"{info.meaning}: {', '.join(f'`{choice}`' for choice in info.choices)}" if info.choices else info.meaning
+
+
+if __name__ == "__main__":
+    print(f"# Keys\n\nWritten from the schema by `make docs`.\n\n{key_reference()}")
