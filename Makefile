@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m hpo.trainer.main_ppo --config-name quickstart
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -13,9 +13,9 @@ def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_twin(path, _PARTIAL)
     partial.write_text(text, encoding="utf-8")
-    _sync(partial)
+    sync(partial)
     partial.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def write_folder(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
     try:
         yield partial
         for written in [*partial.rglob("*"), partial]:
-            _sync(written)
+            sync(written)
     except BaseException:
         _remove(partial)
         raise
@@ -36,7 +36,7 @@ def write_folder(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         path.rename(keep_old_as)
     replaced = _set_aside(path) if path.exists() else None
     partial.rename(path)
-    _sync(path.parent)
+    sync(path.parent)
     if replaced:
         _remove(replaced)
 
@@ -76,7 +76,7 @@ def _hidden_twin(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,9 +2,11 @@
 
 import difflib
 import importlib
+import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -29,8 +31,25 @@ class EngineError(HpoError):
     """Generation failed."""
 
 
+class WorkerError(HpoError):
+    """A worker died, or raised something that is not the user's to mend."""
+
+
 class CheckpointError(HpoError):
     """A checkpoint could not be written or read."""
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """For a command's `main`."""
+    try:
+        yield
+    except HpoError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

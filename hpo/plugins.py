@@ -1,10 +1,15 @@
-"""Importing a user's code from a `.py` file or by module name."""
+"""Importing a user's code from a `.py` file or by module name, here or on another machine."""
 
+import atexit
 import hashlib
 import importlib
 import importlib.util
+import shutil
+import site
 import sys
+import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -38,6 +43,49 @@ def import_object(source: str, name: str) -> Any:
     if not hasattr(module, name):
         raise ConfigError(f"{source} does not define {name}.{did_you_mean(name, vars(module))}")
     return getattr(module, name)
+
+
+@dataclass(frozen=True)
+class ShippedCode:
+    """A plug-in with its source, for a machine that may not have its files.
+
+    That is the `.py` files beside it, and those of each package beside it that has been imported.
+    """
+
+    source: str
+    root: Path | None = None  # The folder that they are in. None for what is installed, as it must be everywhere.
+    files: tuple[tuple[Path, bytes], ...] = ()
+
+    @classmethod
+    def of(cls, source: str) -> "ShippedCode":
+        module = import_source(source)
+        path = Path(module.__file__).resolve() if getattr(module, "__file__", None) else None  # type: ignore[arg-type]
+        installed = (*site.getsitepackages(), site.getusersitepackages())
+        if path is None or (not names_a_file(source) and any(path.is_relative_to(place) for place in installed)):
+            return cls(source)
+        depth = 0 if names_a_file(source) else module.__name__.count(".") + (path.name == "__init__.py")
+        root, found = path.parents[depth], {path, *path.parents[depth].glob("*.py")}
+        for name, imported in list(sys.modules.items()):
+            top, file = name.partition(".")[0], getattr(imported, "__dict__", {}).get("__file__")
+            if top != "hpo" and isinstance(file, str) and Path(file).is_relative_to(root / top):
+                found |= {Path(file), *Path(file).parent.glob("*.py")}
+        files = tuple((file.relative_to(root), file.read_bytes()) for file in sorted(found) if file.is_file())
+        return cls(str(path) if names_a_file(source) else source, root, files)
+
+    def load(self) -> ModuleType:
+        """Import it from its own place if the same files are there, and otherwise from a copy."""
+        if (root := self.root) is None:
+            return import_source(self.source)
+        if not all((root / name).is_file() and (root / name).read_bytes() == code for name, code in self.files):
+            root = Path(tempfile.mkdtemp(prefix="hpo-plugin-"))
+            atexit.register(shutil.rmtree, root, ignore_errors=True)
+            for name, code in self.files:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_bytes(code)
+        if names_a_file(self.source):
+            return import_source(str(root / Path(self.source).name))
+        sys.path.insert(0, str(root))
+        return import_source(self.source)
 
 
 def _import_file(path: Path) -> ModuleType:

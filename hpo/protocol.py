@@ -211,7 +211,8 @@ class DataProto:
         for store, keys in zip(stores, names, strict=True):
             if missing := [key for key in keys if store is None or key not in store]:
                 raise KeyError(f"Cannot pop {missing}: not in the batch")
-        return DataProto.from_dict(*({key: s.pop(key) for key in keys} for s, keys in zip(stores, names, strict=True)))
+        popped: list[Any] = [{key: store.pop(key) for key in keys} for store, keys in zip(stores, names, strict=True)]
+        return DataProto.from_dict(*popped)
 
     def union(self, other: DataProto) -> DataProto:
         """Add the columns of `other`. Those that both have must be equal."""

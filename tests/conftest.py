@@ -27,6 +27,31 @@ def model_folder(tmp_path_factory, tokenizer):
     return folder
 
 
+@pytest.fixture(scope="session")
+def cluster():
+    """A private Ray cluster, which jobs in this process use too."""
+    from hpo.single_controller.ray.cluster import connected
+
+    with connected(None, {"num_cpus": 12}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool(cluster):
+    """Ray processes, by their number, in which tests build workers with `colocate`."""
+    from hpo.single_controller import Worker
+    from hpo.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+
+    return cache(lambda size: RayWorkerGroup(RayResourcePool([size], use_gpu=False), RayClassWithInitArgs(Worker)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # One test process takes all that need the cluster, so it and its pools start once.
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
 @pytest.fixture
 def job(tmp_path, model_folder):
     """A small GRPO job with varied rewards."""

@@ -2,33 +2,76 @@
 
 import ctypes
 import importlib.util
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from hpo.config.keys import value_at
 from hpo.config.schema import Config
 from hpo.config.validation import EXTERNAL_ENGINE_NAMES, TORCH_ENGINE_NAMES
-from hpo.config.worker_schema import DTYPES, FSDPConfig
+from hpo.config.worker_schema import DTYPES, FSDPConfig, ModelSource
 from hpo.errors import ConfigError
+
+ROLE_KEYS = {
+    "actor": "actor_rollout_ref.actor",
+    "reference": "actor_rollout_ref.ref",
+    "critic": "critic",
+    "reward model": "reward_model",
+}
 
 
 @dataclass(frozen=True)
-class Layout:
-    device: str
+class Pool:
+    """Worker processes, one a GPU. The roles that are placed on a pool take turns in each of them."""
+
+    name: str  # The key that sizes it.
     nodes: int
     workers_per_node: int
-    launcher: str
-    engine: str
-    sequence_parallel_size: int
 
     @property
     def workers(self) -> int:
         return self.nodes * self.workers_per_node
 
+
+@dataclass(frozen=True)
+class SequenceSplit:
+    """How many neighbouring ranks share each packed sequence, in each of the two ways."""
+
+    ulysses: int = 1
+    ring: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.ulysses * self.ring
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool: Pool
+    split: SequenceSplit
+
     @property
     def data_parallel_size(self) -> int:
-        return self.workers // self.sequence_parallel_size
+        return self.pool.workers // self.split.size
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str
+    launcher: str
+    engine: str
+    roles: dict[str, Placement]  # Those of `ROLE_KEYS` that this run has.
+    cluster: str | None = None  # The address of the Ray cluster to join.
+
+    @property
+    def pools(self) -> list[Pool]:
+        return list(dict.fromkeys(placement.pool for placement in self.roles.values()))
+
+    @property
+    def workers(self) -> int:
+        return sum(pool.workers for pool in self.pools)
 
     def compute_dtype(self, precision: FSDPConfig) -> str:
         if precision.dtype != "auto":
@@ -36,36 +79,69 @@ class Layout:
         return "bfloat16" if self.device == "cuda" else DTYPES[precision.model_dtype]
 
     def obstacles(self) -> Iterator[str]:
-        """Why a job that is well formed cannot start here."""
-        if self.device == "cuda" and not gpu_count():
-            yield "trainer.device=cuda, but torch has no GPU here. Use trainer.device=cpu."
-        if self.launcher == "ray":
-            yield (
-                f"This version runs one worker in the controller's process, and the job asks for {self.workers} "
-                "on Ray. Set trainer.n_gpus_per_node=1 trainer.nnodes=1 trainer.launcher=auto."
-            )
+        """Why a job that is well formed cannot start here. What a cluster lacks shows when the job joins it."""
+        if self.cluster is None:
+            if self.device == "cuda" and not gpu_count():
+                yield "trainer.device=cuda, but torch has no GPU here. Use trainer.device=cpu."
+            elif self.device == "cuda" and self.workers > gpu_count():
+                yield f"The job needs {self.workers} GPUs, and this machine has {gpu_count()}."
+            for pool in self.pools:
+                if pool.nodes > 1:
+                    yield (
+                        f"{pool.name}.nnodes={pool.nodes} needs a Ray cluster. Start the job with `ray job submit`, "
+                        "or set RAY_ADDRESS (auto finds a cluster that this machine is part of)."
+                    )
         if self.engine in EXTERNAL_ENGINE_NAMES:
             yield f"This version has no {self.engine} engine. Set actor_rollout_ref.rollout.name=torch."
 
 
-def resolve_layout(config: Config) -> Layout:
-    trainer, roles = config.trainer, config.actor_rollout_ref
-    device = trainer.device if trainer.device != "auto" else "cuda" if gpu_count() else "cpu"
-    per_node = trainer.n_gpus_per_node or (max(gpu_count(), 1) if device == "cuda" else 1)
-    workers = trainer.nnodes * per_node
+def model_of(config: Config, role: str) -> ModelSource:
+    own: dict[str, ModelSource] = {"critic": config.critic_model, "reward model": config.reward_model.model}
+    return own.get(role, config.actor_rollout_ref.model)
+
+
+def cluster_address(config: Config) -> str | None:
+    """The Ray cluster that the job would join. `ray job submit` names it in RAY_ADDRESS too."""
+    address = config.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS")
+    return None if config.trainer.launcher == "inline" or address in (None, "", "local") else str(address)
+
+
+def resolve_layout(config: Config, cluster_gpus: int | None = None) -> Layout:
+    """`cluster_gpus` is the number on a node of the cluster, whose head may have none."""
+    trainer, gpus = config.trainer, gpu_count() if cluster_gpus is None else cluster_gpus
+    device = trainer.device if trainer.device != "auto" else "cuda" if gpus else "cpu"
+    shared = Pool("trainer", trainer.nnodes, trainer.n_gpus_per_node or (max(gpus, 1) if device == "cuda" else 1))
+    wanted = (True, config.needs_reference, config.needs_critic, config.reward_model.enable)
+    roles = {role: _place(config, role, shared) for role, needed in zip(ROLE_KEYS, wanted, strict=True) if needed}
+    workers = sum(pool.workers for pool in {placement.pool for placement in roles.values()})
     if trainer.launcher == "inline" and workers > 1:
         raise ConfigError(f"trainer.launcher=inline runs one worker, and this job has {workers}.")
-    shared_by = roles.actor.ulysses_sequence_parallel_size * roles.actor.ring_attention_size
-    for name, size in {
-        "actor_rollout_ref.actor.ulysses_sequence_parallel_size x ring_attention_size": shared_by,
-        "actor_rollout_ref.ref.ulysses_sequence_parallel_size": roles.ref.ulysses_sequence_parallel_size,
-        "critic.ulysses_sequence_parallel_size": config.critic.ulysses_sequence_parallel_size,
-    }.items():
-        if workers % size:
-            raise ConfigError(f"{name} is {size}, which does not divide the number of workers, {workers}.")
-    launcher = trainer.launcher if trainer.launcher != "auto" else "inline" if workers == 1 else "ray"
-    engine = "torch" if roles.rollout.name in TORCH_ENGINE_NAMES else roles.rollout.name
-    return Layout(device, trainer.nnodes, per_node, launcher, engine, shared_by)
+    address = cluster_address(config)
+    gpu_is_elsewhere = address is not None and device == "cuda" and not gpu_count()
+    launcher = "ray" if trainer.launcher == "ray" or workers > 1 or gpu_is_elsewhere else "inline"
+    engine = config.actor_rollout_ref.rollout.name
+    engine = "torch" if engine in TORCH_ENGINE_NAMES else engine
+    return Layout(device, launcher, engine, roles, address if launcher == "ray" else None)
+
+
+def _place(config: Config, role: str, shared: Pool) -> Placement:
+    name = ROLE_KEYS[role]
+    own, pool = value_at(config, name), shared
+    has_a_model = role != "reference" or config.needs_reference_model
+    if own.get("enable_resource_pool") and has_a_model:
+        pool = Pool(name, own.nnodes, own.n_gpus_per_node or shared.workers_per_node)
+    follows = own.ulysses_sequence_parallel_size is None and own.ring_attention_size is None
+    sizes = config.actor_rollout_ref.actor if follows else own
+    split = SequenceSplit(sizes.ulysses_sequence_parallel_size or 1, sizes.ring_attention_size or 1)
+    if pool.workers % split.size:
+        raise ConfigError(
+            f"{name}.ulysses_sequence_parallel_size x ring_attention_size is {split.size}"
+            f"{', as for the actor' * follows}, which does not divide the number of workers, {pool.workers}."
+        )
+    shards = own.fsdp_config.fsdp_size
+    if has_a_model and (shards == 0 or (0 < shards < pool.workers and pool.workers % shards)):
+        raise ConfigError(f"{name}.fsdp_config.fsdp_size={shards} does not divide the {pool.workers} workers.")
+    return Placement(pool, split)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpo.config.worker_schema import ModelConfig
+from hpo.config.worker_schema import ModelSource
 
 # Tokens meet only in plain attention, and the head is a bare matrix. The tests hold each of these to transformers.
 PACKABLE_FAMILIES = (
@@ -41,6 +41,21 @@ def packing_obstacle(config: Mapping[str, Any]) -> str | None:
     return None
 
 
+def split_obstacle(config: Mapping[str, Any], ulysses: int, key: str) -> str | None:
+    """Why several workers cannot share this model's sequences, as the role under `key` asks."""
+    if reason := packing_obstacle(config):
+        return (
+            f"Sequence parallelism needs packed rows, and {reason}. "
+            f"Set {key}.ulysses_sequence_parallel_size=1 and {key}.ring_attention_size=1."
+        )
+    if (heads := config.get("num_attention_heads", ulysses)) % ulysses:
+        return (
+            f"{key}.ulysses_sequence_parallel_size={ulysses} does not divide the model's {heads} attention heads. "
+            f"{key}.ring_attention_size has no such limit."
+        )
+    return None
+
+
 def _rope_types(rope: Mapping[str, Any]) -> list[str]:
     by_layer = [settings for settings in rope.values() if isinstance(settings, Mapping)]
     return [settings.get("rope_type") or settings.get("type") or "default" for settings in by_layer or [rope]]
@@ -65,7 +80,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return merged
 
 
-def local_model_config(model: ModelConfig) -> dict[str, Any] | None:
+def local_model_config(model: ModelSource) -> dict[str, Any] | None:
     """The model's config with its overrides, if it is on this machine already."""
     if model.path is None:
         return None

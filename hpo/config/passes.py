@@ -1,12 +1,12 @@
 """Which passes a step runs over its batch, and how each is cut up. The plan and the trainer both read them here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpo.config.layout import Layout
-from hpo.config.schema import Config
-from hpo.config.worker_schema import LogProbBatching, TrainedRoleConfig
+from hpo.config.layout import Layout, Placement, SequenceSplit
+from hpo.config.schema import Config, RewardConfig
+from hpo.config.worker_schema import LogProbBatching, ModelSource, TrainedRoleConfig
 from hpo.errors import ConfigError
 from hpo.registry import POLICY_LOSSES
 
@@ -22,6 +22,7 @@ class Batching:
     max_tokens: int | None = None
     max_rows: int | None = None
     key: str = ""  # The key that sets the size, for messages.
+    split: SequenceSplit = field(default_factory=SequenceSplit)  # The ranks that run one micro-batch together.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Passes:
     critic: Updates
     old_log_prob: Batching
     reference: Batching
+    reward_model: Batching
     # With one update a batch, the old log-probs are the update's own, detached.
     needs_old_log_probs: bool
     # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
@@ -63,60 +65,71 @@ class _Sizes(NamedTuple):
 def resolve_passes(config: Config, layout: Layout) -> Passes:
     roles, critic = config.actor_rollout_ref, config.critic
     actor, prompts = roles.actor, config.data.train_batch_size
-    actor_sizes = _update_sizes(actor, "actor_rollout_ref.actor", layout)
+    on_actor = layout.roles["actor"]
+    on_reference, on_critic, on_reward = (
+        layout.roles.get(role, on_actor) for role in ("reference", "critic", "reward model")
+    )
+    actor_sizes = _update_sizes(actor, "actor_rollout_ref.actor", on_actor)
 
-    def batching(own: _Sizes, share_prefix: bool = roles.model.share_prefix) -> Batching:
-        return _batching(own, actor_sizes, share_prefix, config, layout)
+    def batching(own: _Sizes, placement: Placement, model: ModelSource = roles.model) -> Batching:
+        return _batching(own, actor_sizes, roles.model.share_prefix and model.share_prefix, config, placement.split)
 
     def updates(mini_batch: int | None, epochs: int, micro_batches: Batching) -> Updates:
         size = mini_batch or actor.ppo_mini_batch_size or min(_DEFAULT_MINI_BATCH, prompts)
         return Updates(size, math.ceil(prompts / size), epochs, micro_batches)
 
-    actor_updates = updates(None, actor.ppo_epochs, batching(actor_sizes))
-    critic_shares = roles.model.share_prefix and critic.model.share_prefix
-    critic_batching = batching(_update_sizes(critic, "critic", layout), critic_shares)
+    actor_updates = updates(None, actor.ppo_epochs, batching(actor_sizes, on_actor))
+    critic_batching = batching(_update_sizes(critic, "critic", on_critic), on_critic, critic.model)
     every_row_has_a_gradient = actor.entropy_coeff != 0 or (actor.use_kl_loss and actor.kl_loss_coef != 0)
     return Passes(
         actor=actor_updates,
         critic=updates(critic.ppo_mini_batch_size, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
-        old_log_prob=batching(_log_prob_sizes(roles.rollout, "actor_rollout_ref.rollout", layout)),
-        reference=batching(_log_prob_sizes(roles.ref, "actor_rollout_ref.ref", layout)),
+        old_log_prob=batching(_log_prob_sizes(roles.rollout, "actor_rollout_ref.rollout", on_actor), on_actor),
+        reference=batching(_log_prob_sizes(roles.ref, "actor_rollout_ref.ref", on_reference), on_reference),
+        reward_model=batching(_reward_sizes(config.reward_model, on_reward), on_reward, config.reward_model.model),
         needs_old_log_probs=actor_updates.optimizer_steps > 1 or config.algorithm.use_kl_in_reward,
         skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.loss_mode in POLICY_LOSSES.built_in,
     )
 
 
-def _update_sizes(role: TrainedRoleConfig, name: str, layout: Layout) -> _Sizes:
+def _update_sizes(role: TrainedRoleConfig, name: str, placement: Placement) -> _Sizes:
     rows_key = f"{name}.ppo_micro_batch_size_per_gpu"
-    rows = _rows_a_worker(role.ppo_micro_batch_size_per_gpu, role.ppo_micro_batch_size, rows_key, layout)
+    rows = _rows_a_worker(role.ppo_micro_batch_size_per_gpu, role.ppo_micro_batch_size, rows_key, placement)
     tokens_key = f"{name}.ppo_max_token_len_per_gpu"
     return _Sizes(role.use_dynamic_bsz, role.ppo_max_token_len_per_gpu, rows, tokens_key, rows_key)
 
 
-def _log_prob_sizes(role: LogProbBatching, name: str, layout: Layout) -> _Sizes:
+def _log_prob_sizes(role: LogProbBatching, name: str, placement: Placement) -> _Sizes:
     rows_key = f"{name}.log_prob_micro_batch_size_per_gpu"
-    rows = _rows_a_worker(role.log_prob_micro_batch_size_per_gpu, role.log_prob_micro_batch_size, rows_key, layout)
+    rows = _rows_a_worker(role.log_prob_micro_batch_size_per_gpu, role.log_prob_micro_batch_size, rows_key, placement)
     tokens_key = f"{name}.log_prob_max_token_len_per_gpu"
     return _Sizes(role.log_prob_use_dynamic_bsz, role.log_prob_max_token_len_per_gpu, rows, tokens_key, rows_key)
 
 
-def _rows_a_worker(per_worker: int | None, over_all: int | None, key: str, layout: Layout) -> int | None:
+def _reward_sizes(role: RewardConfig, placement: Placement) -> _Sizes:
+    rows_key, tokens_key = "reward_model.micro_batch_size_per_gpu", "reward_model.forward_max_token_len_per_gpu"
+    rows = _rows_a_worker(role.micro_batch_size_per_gpu, role.micro_batch_size, rows_key, placement)
+    return _Sizes(role.use_dynamic_bsz, role.forward_max_token_len_per_gpu, rows, tokens_key, rows_key)
+
+
+def _rows_a_worker(per_worker: int | None, over_all: int | None, key: str, placement: Placement) -> int | None:
     if per_worker and over_all:
         raise ConfigError(f"Set {key} or {key.removesuffix('_per_gpu')}, not both.")
-    return max(over_all // layout.data_parallel_size, 1) if over_all else per_worker
+    return max(over_all // placement.data_parallel_size, 1) if over_all else per_worker
 
 
-def _batching(own: _Sizes, actor: _Sizes, share_prefix: bool, config: Config, layout: Layout) -> Batching:
+def _batching(own: _Sizes, actor: _Sizes, share_prefix: bool, config: Config, split: SequenceSplit) -> Batching:
     if _is_dynamic(own, actor):
         tokens, key = (own.tokens, own.tokens_key) if own.tokens else (actor.tokens, actor.tokens_key)
-        return Batching(share_prefix, (tokens or _DEFAULT_TOKEN_BUDGET) * layout.sequence_parallel_size, key=key)
+        return Batching(share_prefix, (tokens or _DEFAULT_TOKEN_BUDGET) * split.size, key=key, split=split)
     rows, key = (own.rows, own.rows_key) if own.rows else (actor.rows, actor.rows_key)
     if rows is None:
         raise ConfigError(f"With dynamic batching off, {own.rows_key} must be set.")
     if not share_prefix:
-        return Batching(share_prefix, max_rows=rows, key=key)
+        return Batching(share_prefix, max_rows=rows, key=key, split=split)
     # The same memory as that many padded rows, which holds more rows once they share a prompt.
-    return Batching(share_prefix, rows * (config.data.max_prompt_length + config.data.max_response_length), key=key)
+    tokens = rows * (config.data.max_prompt_length + config.data.max_response_length)
+    return Batching(share_prefix, tokens, key=key, split=split)
 
 
 def _is_dynamic(own: _Sizes, actor: _Sizes) -> bool:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from hpo.config.layout import Layout, gpu_count
+from hpo.config.keys import value_at
+from hpo.config.layout import ROLE_KEYS, Layout, Placement, cluster_address
 from hpo.config.model_traits import local_model_config, packing_obstacle
 from hpo.config.passes import Batching, Passes
 from hpo.config.preflight import obstacles
@@ -12,7 +13,7 @@ from hpo.config.schema import Config
 from hpo.config.unused import unused_keys
 from hpo.config.validation import unknown_parts
 from hpo.config.worker_schema import DTYPES
-from hpo.registry import POLICY_LOSSES
+from hpo.registry import POLICY_LOSSES, REWARD_MANAGERS
 
 
 def describe_plan(config: Config, layout: Layout, passes: Passes) -> str:
@@ -56,23 +57,48 @@ def _run(config: Config) -> Iterator[str]:
         )
     function = config.custom_reward_function
     scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
-    yield f"Rewards by the {config.reward_model.reward_manager} manager, with {scorer}."
+    reward = config.reward_model
+    if not reward.enable:
+        yield f"Rewards by the {reward.reward_manager} manager, with {scorer}."
+    elif reward.reward_manager in REWARD_MANAGERS.built_in:
+        yield f"Rewards by the model {reward.model.path}. Validation uses {scorer} instead, if the rows allow."
+    else:
+        yield f"Rewards by the {reward.reward_manager} manager, with {scorer} and {reward.model.path}'s rm_scores."
     saves = f"a checkpoint every {_count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
     yield f"Results go to {trainer.default_local_dir}, with {saves}."
 
 
 def _workers(config: Config, layout: Layout) -> Iterator[str]:
-    device = layout.device + (" (no GPU was found)" if config.trainer.device == "auto" and not gpu_count() else "")
+    found_none = config.trainer.device == "auto" and layout.device == "cpu"
     place = "inline in the controller's process"
     if layout.launcher == "ray":
-        place = f"through Ray on {_count(layout.nodes, 'node')}"
-    yield f"{_count(layout.workers, 'worker')} on {device}, {place}."
-    if layout.sequence_parallel_size > 1:
-        yield f"{layout.sequence_parallel_size} share each sequence; data parallel size {layout.data_parallel_size}."
-    roles = ["actor", *["reference"] * config.needs_reference, *["critic"] * config.needs_critic]
+        place = f"on the Ray cluster at {layout.cluster}" if layout.cluster else "on a private Ray cluster"
+    yield f"{_count(layout.workers, 'worker')} on {layout.device}{' (no GPU was found)' * found_none}, {place}."
+    for pool in layout.pools if layout.launcher == "ray" else ():
+        roles = ", ".join(role for role, placement in layout.roles.items() if placement.pool == pool)
+        yield f"{_count(pool.nodes, 'node')} x {_count(pool.workers_per_node, 'worker')} for: {roles}."
+    for role, placement in layout.roles.items():
+        yield f"The {role}: {'; '.join(_role(config, role, placement))}."
+    yield f"The {layout.engine} engine: {_count(layout.roles['actor'].pool.workers, 'replica')}, beside the actor."
     precision = config.actor_rollout_ref.actor.fsdp_config
-    yield f"Roles: {', '.join(roles)}, and the {layout.engine} engine."
     yield f"Weights in {DTYPES[precision.model_dtype]}, arithmetic in {layout.compute_dtype(precision)}."
+
+
+def _role(config: Config, role: str, placement: Placement) -> Iterator[str]:
+    workers, split = placement.pool.workers, placement.split
+    shards = value_at(config, ROLE_KEYS[role]).fsdp_config.fsdp_size
+    if role == "reference" and not config.needs_reference_model:
+        yield "the actor with its adapter off"
+    elif 0 < shards < workers:
+        yield f"{workers // shards} copies, each in {_count(shards, 'shard')}"
+    else:
+        yield f"in {workers} shards" if workers > 1 else "whole"
+    model = {"actor": config.actor_rollout_ref.model, "critic": config.critic.model}.get(role)
+    if model and model.uses_lora:
+        yield f"LoRA from {model.lora_adapter_path}" if model.lora_adapter_path else f"LoRA of rank {model.lora_rank}"
+    if split.size > 1:
+        yield f"{split.size} workers share each sequence (Ulysses {split.ulysses} x ring {split.ring})"
+        yield f"data parallel size {placement.data_parallel_size}"
 
 
 def _step(config: Config, passes: Passes) -> Iterator[str]:
@@ -135,6 +161,8 @@ def _warnings(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
         yield f"{estimator} compares a prompt's samples, and with actor_rollout_ref.rollout.n=1 it has no baseline."
     if any("\\n" in text for text in rollout.stop):
         yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
+    if config.trainer.max_restarts and config.trainer.save_freq <= 0:
+        yield "Without trainer.save_freq, a restart after a worker's failure begins the run again."
     longest = min(config.data.max_prompt_length + config.data.max_response_length, rollout.max_model_len or math.inf)
     positions = (model or {}).get("max_position_embeddings")
     if isinstance(positions, int) and longest > positions:
@@ -145,5 +173,7 @@ def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
     yield "The data's rows and their number, the model's weights, and the reward code."
     if model is None:
         yield "Whether the fast paths are exact for this model: its config is not on this machine."
+    if cluster_address(config):
+        yield "The Ray cluster, whose GPUs decide trainer.device=auto and trainer.n_gpus_per_node=null."
     for problem in unknown_parts(config):
         yield f"Whether the plug-ins register the part that {problem.partition(':')[0]} names."

@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpo.config.layout import Layout
-from hpo.config.model_traits import is_local_path
+from hpo.config.layout import ROLE_KEYS, Layout, model_of
+from hpo.config.model_traits import is_local_path, local_model_config, split_obstacle
 from hpo.config.schema import Config
 from hpo.config.sources import source_kind
 from hpo.errors import missing_extra
@@ -13,18 +13,34 @@ from hpo.plugins import names_a_file
 
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
-    return [*layout.obstacles(), *_missing_models(config), *_missing_files(config), *_missing_packages(config)]
+    missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
+    return [*layout.obstacles(), *missing, *_unsplittable_models(config, layout)]
+
+
+def _unsplittable_models(config: Config, layout: Layout) -> Iterator[str]:
+    """Workers check again, for a model that is not downloaded yet."""
+    for role, placement in layout.roles.items():
+        model = local_model_config(model_of(config, role)) if placement.split.size > 1 else None
+        if model and (problem := split_obstacle(model, placement.split.ulysses, ROLE_KEYS[role])):
+            yield problem
 
 
 def _missing_models(config: Config) -> Iterator[str]:
     paths = {"actor_rollout_ref.model.path": config.actor_rollout_ref.model.path}
     if config.needs_critic and config.critic.model.path:
         paths["critic.model.path"] = config.critic.model.path
+    if config.reward_model.enable:
+        paths["reward_model.model.path"] = config.reward_model.model.path
     for name, path in paths.items():
         if path is None:
             yield f"{name} is not set. To try hpo without a model or data of your own, use --config-name quickstart."
         elif is_local_path(path) and not (Path(path).expanduser() / "config.json").is_file():
             yield f"{name}: {path} is not a folder with a config.json."
+    adapters = {"actor_rollout_ref": config.actor_rollout_ref.model.lora_adapter_path}
+    adapters["critic"] = config.critic.model.lora_adapter_path if config.needs_critic else None
+    for name, path in adapters.items():
+        if path and is_local_path(path) and not (Path(path).expanduser() / "adapter_config.json").is_file():
+            yield f"{name}.model.lora_adapter_path: {path} is not a folder with an adapter_config.json."
 
 
 def _missing_files(config: Config) -> Iterator[str]:

@@ -1,10 +1,17 @@
 """Every configuration key, under verl's names. The keys of models and engines are in `worker_schema.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hpo.config.keys import Section, hint, key, off, section
-from hpo.config.worker_schema import ActorRolloutRefConfig, CriticConfig
+from hpo.config.worker_schema import (
+    ActorRolloutRefConfig,
+    CriticConfig,
+    ModelConfig,
+    PoolConfig,
+    RewardModelSource,
+    RoleConfig,
+)
 from hpo.registry import KL_ESTIMATORS
 
 
@@ -62,14 +69,21 @@ class AlgorithmConfig(Section):
 
 
 @dataclass
-class RewardConfig(Section):
+class RewardConfig(PoolConfig, RoleConfig):
     reward_manager: str = key("naive", "A registered reward manager")
     reward_kwargs: dict[str, Any] = key({}, "Arguments of the manager's constructor")
     timeout: float = key(60.0, "Seconds a sample, not counting start-up and queueing", above=0)
     max_error_rate: float = key(0.2, "The share of a step's samples that may fail", at_least=0, at_most=1)
     num_workers: int | None = key(None, "Processes of a plain reward function. Null is one a core, to 8", at_least=1)
     max_concurrency: int = key(64, "Calls of an async reward function in flight at once", at_least=1)
-    enable: bool = off(False, "this version has no learned reward model")
+    enable: bool = key(False, "Score the samples with a learned reward model")
+    model: RewardModelSource = section(RewardModelSource)
+    max_length: int | None = key(None, "Cut its input to the last so many tokens. Null cuts nothing", at_least=2)
+    use_dynamic_bsz: bool | None = key(None, "Batch its pass by tokens. Null is the actor's")
+    forward_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch of it", at_least=1)
+    micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch of it", at_least=1)
+    micro_batch_size: int | None = key(None, "The same, counted over all workers", at_least=1)
+    rollout: dict[str, Any] = hint({}, "the reward model runs in a worker, not in an engine")
     use_reward_loop: bool = hint(True, "groups are always scored as they finish, where the manager allows it")
     launch_reward_fn_async: bool = hint(False, "groups are always scored as they finish, where the manager allows it")
 
@@ -95,6 +109,8 @@ class TrainerConfig(Section):
     launcher: str = key("auto", "Auto is inline for one worker", choices=("auto", "inline", "ray"))
     nnodes: int = key(1, "Machines", at_least=1)
     n_gpus_per_node: int | None = key(None, "Workers a machine. Null is all GPUs, or 1 on CPU", at_least=1)
+    placement_timeout: float = key(20.0, "Seconds to wait for a Ray cluster to have room for the job", above=0)
+    max_restarts: int = key(0, "Times to go on from the latest checkpoint after a worker fails", at_least=0)
     total_epochs: int = key(30, "Passes over the data", at_least=1)
     total_training_steps: int | None = key(None, "Stop after this step, if the epochs last that long", at_least=1)
     critic_warmup: int = key(0, "The first step that updates the actor", at_least=0)
@@ -114,7 +130,13 @@ class TrainerConfig(Section):
     rollout_data_dir: str | None = key(None, "A folder for each step's samples, as {step}.jsonl")
     validation_data_dir: str | None = key(None, "A folder for each validation's samples, as {step}.jsonl")
     default_hdfs_dir: str | None = off(None, "hpo writes checkpoints to default_local_dir only")
-    balance_batch: bool = hint(True, "one worker has nothing to balance")
+    balance_batch: bool = hint(True, "ranks are always balanced, which changes no result")
+
+
+@dataclass
+class RayConfig(Section):
+    ray_init: dict[str, Any] = key({}, "Arguments of ray.init, such as address or runtime_env. Nulls are left out")
+    timeline_json_file: str | None = off(None, "use Ray's own `ray timeline` command")
 
 
 @dataclass
@@ -128,15 +150,33 @@ class Config(Section):
     async_training: AsyncTrainingConfig = section(AsyncTrainingConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     plugins: list[str] = key([], ".py files or modules that every process imports, for their @register calls")
-    ray_kwargs: dict[str, Any] = hint({}, "one worker runs without Ray")
+    ray_kwargs: RayConfig = section(RayConfig)
 
     @property
     def needs_reference(self) -> bool:
         return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
 
     @property
+    def needs_reference_model(self) -> bool:
+        """With LoRA the reference is the actor with its adapter off."""
+        return self.needs_reference and not self.actor_rollout_ref.model.uses_lora
+
+    @property
     def needs_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def critic_model(self) -> ModelConfig:
+        """`critic.model`, which without a path of its own is the actor's model."""
+        own, policy = self.critic.model, self.actor_rollout_ref.model
+        if own.path is not None:
+            return own
+        return replace(
+            own,
+            path=policy.path,
+            trust_remote_code=own.trust_remote_code or policy.trust_remote_code,
+            override_config=policy.override_config | own.override_config,
+        )
 
     @property
     def compares_samples(self) -> bool:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from hpo.config.keys import is_under, value_at, walk
-from hpo.config.layout import Layout
+from hpo.config.layout import ROLE_KEYS, Layout
 from hpo.config.model_traits import ATTENTION_CHOICES
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
-from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES
+from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, REWARD_MANAGERS
 
 _ACTOR, _ROLLOUT, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 _SIZE_KEYS = ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu")
+_POOL_KEYS = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
 _Rule = tuple[bool, str, list[str]]  # When it holds, for this reason, these keys and all under them do nothing.
 
 
@@ -18,9 +19,9 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     """The `key=value` settings that differ from the default and do nothing, by reason."""
     defaults = {name: value for name, value, _ in walk(Config())}
     rules = [*_absent_parts(config, passes), *_algorithm_rules(config, passes), *_run_rules(config, layout)]
-    sizes_in_use = {
-        b.key for b in (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
-    }
+    rules += _worker_rules(config, layout)
+    batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
+    sizes_in_use = {batching.key for batching in (*batchings, passes.reward_model)}
     unused: dict[str, list[str]] = {}
     for name, value, info in walk(config):
         if value == defaults[name]:
@@ -32,7 +33,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
             reasons.append(f"that pass is batched by {'tokens' if 'micro_batch' in name else 'micro-batch size'}")
         if reasons:
             unused.setdefault(reasons[0], []).append(name if isinstance(value, dict) else f"{name}={value}")
-    for model in ("actor_rollout_ref.model", "critic.model"):
+    for model in ("actor_rollout_ref.model", "critic.model", "reward_model.model"):
         for name in value_at(config, model).override_config.keys() & ATTENTION_CHOICES:
             unused.setdefault("hpo picks the attention kernel", []).append(f"{model}.override_config.{name}")
     return unused
@@ -45,6 +46,17 @@ def _under(prefix: str, *names: str) -> list[str]:
 def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
     yield not config.needs_critic, "only gae has a critic", ["critic"]
     yield not config.needs_reference, "without a KL term there is no reference", [_REF]
+    placement_keys = _under(_REF, "fsdp_config", *_POOL_KEYS)
+    yield not config.needs_reference_model, "with LoRA the reference is the actor's model", placement_keys
+    own_keys = ("model", "max_length", "use_dynamic_bsz", "forward_max_token_len_per_gpu", *_SIZE_KEYS[:2])
+    role_keys = ("fsdp_config", "ulysses_sequence_parallel_size", "ring_attention_size", *_POOL_KEYS)
+    yield not config.reward_model.enable, "reward_model.enable is false", _under("reward_model", *own_keys, *role_keys)
+    model_decides = config.reward_model.enable and config.reward_model.reward_manager in REWARD_MANAGERS.built_in
+    yield model_decides and not config.data.val_files, "the reward model's scores win", ["custom_reward_function"]
+    for name in ("actor_rollout_ref.model", "critic.model"):
+        model, shape = value_at(config, name), _under(name, "lora_alpha", "target_modules", "exclude_modules")
+        yield not model.uses_lora, "lora_rank is 0", shape
+        yield model.lora_adapter_path is not None, "the saved adapter has its own", [f"{name}.lora_rank", *shape]
     log_prob_keys = [f"{_ROLLOUT}.log_prob_{name}" for name in (*_SIZE_KEYS, "use_dynamic_bsz")]
     yield not passes.needs_old_log_probs, "the old log-probs need no pass of their own", log_prob_keys
     validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir")
@@ -74,6 +86,23 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
         yield optim.lr_scheduler_type != "cosine", "the rate is constant", _under(name, "min_lr_ratio", "num_cycles")
         has_steps = optim.lr_warmup_steps is not None and optim.lr_warmup_steps >= 0
         yield has_steps, "lr_warmup_steps is set", [f"{name}.lr_warmup_steps_ratio"]
+
+
+def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
+    ray_keys = ["ray_kwargs", "trainer.placement_timeout", "trainer.max_restarts"]
+    yield layout.launcher == "inline", "one worker runs without Ray", ray_keys
+    yield all(pool.workers == 1 for pool in layout.pools), "no model is sharded", ["actor_rollout_ref.nccl_timeout"]
+    for role, placement in layout.roles.items():
+        name, is_sharded = ROLE_KEYS[role], placement.pool.workers > 1
+        own, fsdp = value_at(config, name), f"{name}.fsdp_config"
+        yield not own.get("enable_resource_pool"), "enable_resource_pool is false", _under(name, *_POOL_KEYS)
+        between_phases = _under(fsdp, "param_offload", "optimizer_offload")
+        yield layout.device == "cpu", "there is no GPU", [*between_phases, f"{fsdp}.offload_policy"]
+        shard_keys = _under(fsdp, "fsdp_size", "offload_policy", "forward_prefetch", "reshard_after_forward")
+        yield not is_sharded, "one worker holds the whole model", shard_keys
+        yield is_sharded and own.fsdp_config.offload_policy, "offload_policy keeps them on the host", between_phases
+        training_keys = _under(fsdp, "optimizer_offload", "reshard_after_forward")
+        yield role not in ("actor", "critic"), f"the {role} is not trained", training_keys
 
 
 def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:

@@ -69,10 +69,16 @@ def _combination_problems(config: Config) -> Iterator[str]:
             )
         if len(role.optim.betas) != 2 or 1 in role.optim.betas:
             yield f"{name}.optim.betas takes two numbers below 1."
-    for name in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic"):
+    for name in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic", "reward_model"):
         precision = value_at(config, name).fsdp_config
         if (DTYPES[precision.model_dtype], DTYPES.get(precision.dtype)) == ("bfloat16", "float32"):
             yield f"{name}.fsdp_config.dtype=fp32 needs model_dtype=fp32."
+    for name in ("actor_rollout_ref.model.target_modules", "critic.model.target_modules"):
+        for each, may_be_empty in ((name, False), (name.replace("target", "exclude"), True)):
+            names = value_at(config, each)
+            is_text = isinstance(names, str) or (isinstance(names, list) and all(isinstance(n, str) for n in names))
+            if not (is_text if names else may_be_empty):
+                yield f"{each} takes a list of layer names or one regex, not {names!r}."
     if config.critic.enable not in (None, config.needs_critic):
         yield f"critic.enable={config.critic.enable} cannot hold: there is a critic with gae, and only with gae."
     for name in ("data.train_max_samples", "data.val_max_samples"):
@@ -93,7 +99,9 @@ def _reward_problems(config: Config) -> Iterator[str]:
     reward, function, groups = config.reward_model, config.custom_reward_function, config.algorithm.filter_groups
     if function.path is None and (function.reward_kwargs or function.name != "compute_score"):
         yield "custom_reward_function.name and .reward_kwargs need custom_reward_function.path."
-    if function.path is None and reward.reward_manager == "batch":
+    if reward.enable and reward.model.path is None:
+        yield "reward_model.enable=true needs reward_model.model.path."
+    if function.path is None and reward.reward_manager == "batch" and not reward.enable:
         yield "reward_model.reward_manager=batch needs a custom_reward_function that takes a whole batch."
     if reward.reward_kwargs and reward.reward_manager in ("naive", "prime"):
         yield (

@@ -7,29 +7,49 @@ from hpo.config.keys import Section, hint, key, off, section
 from hpo.registry import KL_ESTIMATORS, LOSS_AGGREGATIONS
 
 DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
-_NO_LORA = "this version has no LoRA"
-_NO_SHARDS = "one worker holds the whole model"
-_NO_OFFLOAD = "weights and optimiser state stay on the device"
 _OTHER_ENGINES = "it is for vLLM and SGLang"
+_BY_HEADS = "Workers that share each sequence, by heads"
+_BY_POSITIONS = "Workers that share each sequence, by positions"
+_FOLLOWS_ACTOR = "With both sizes null, they are the actor's"
 _CHUNKED_HEAD = "logits are always computed a chunk at a time"
 
 
 @dataclass
-class ModelConfig(Section):
+class ModelSource(Section):
+    """Which model to load."""
+
     path: str | None = key(None, "A Hugging Face model's folder or hub name. The critic's defaults to the actor's")
     trust_remote_code: bool = key(False, "Run the Python code that comes with the model")
     override_config: dict[str, Any] = key({}, "Changes to the model's config, such as rope_scaling")
     share_prefix: bool = key(True, "Compute a prompt once for all its responses. False packs each row by itself")
-    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass, to save memory")
-    lora_rank: int = off(0, _NO_LORA)
-    lora_adapter_path: str | None = off(None, _NO_LORA)
-    lora_alpha: int = hint(16, "lora_rank is 0")
-    target_modules: Any = hint("all-linear", "lora_rank is 0")
     use_remove_padding: bool = hint(True, "the model never sees padding")
     use_fused_kernels: bool = hint(False, _CHUNKED_HEAD)
     use_liger: bool = hint(False, "the model's own kernels are used")
     use_shm: bool = hint(False, "weights are read where they lie")
+
+
+@dataclass
+class ModelConfig(ModelSource):
+    """A model that is trained."""
+
+    enable_gradient_checkpointing: bool = key(True, "Recompute each layer in the backward pass, to save memory")
+    lora_rank: int = key(0, "If above 0, train a LoRA adapter of this rank and freeze the rest", at_least=0)
+    lora_alpha: float = key(16.0, "The adapter's output is scaled by this over the rank", above=0)
+    target_modules: Any = key("all-linear", "The linear layers to adapt: all-linear, a list of names, or a regex")
+    exclude_modules: Any = key(None, "Layers to leave out: a list of names, or a regex")
+    lora_adapter_path: str | None = key(None, "A saved adapter to go on training, with its own rank, alpha and layers")
     enable_activation_offload: bool = hint(False, "activations stay on the device")
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
+
+
+@dataclass
+class RewardModelSource(ModelSource):
+    input_tokenizer: str | None = key(
+        "auto", "Null gives it the actor's token ids. Otherwise the text is rendered anew"
+    )
 
 
 @dataclass
@@ -48,12 +68,12 @@ class OptimizerConfig(Section):
 class FSDPConfig(Section):
     model_dtype: str = key("fp32", "The type that weights are stored in", choices=tuple(DTYPES))
     dtype: str = key("auto", "The type of the arithmetic. Auto is bf16 on GPU, fp32 on CPU", choices=("auto", *DTYPES))
-    param_offload: bool = hint(False, _NO_OFFLOAD)
-    optimizer_offload: bool = hint(False, _NO_OFFLOAD)
-    offload_policy: bool = hint(False, _NO_OFFLOAD)
-    fsdp_size: int = hint(-1, _NO_SHARDS)
-    forward_prefetch: bool = hint(False, _NO_SHARDS)
-    reshard_after_forward: bool = hint(True, _NO_SHARDS)
+    param_offload: bool = key(False, "Keep the weights in the host's memory between this role's phases")
+    optimizer_offload: bool = key(False, "The same for the optimiser's state")
+    offload_policy: bool = key(False, "Keep all shards on the host, step there, and fetch a layer at a time")
+    fsdp_size: int = key(-1, "Workers that share one copy of the model. -1 is all", at_least=-1)
+    forward_prefetch: bool = key(False, "Start gathering the next layer before this one runs")
+    reshard_after_forward: bool = key(True, "False keeps gathered layers for the backward pass: faster, and larger")
 
 
 @dataclass
@@ -61,9 +81,19 @@ class RoleConfig(Section):
     """What every role that runs a model has."""
 
     fsdp_config: FSDPConfig = section(FSDPConfig)
-    ulysses_sequence_parallel_size: int = key(1, "Workers that share each sequence, by heads", at_least=1)
-    strategy: str = hint("fsdp", _NO_SHARDS, choices=("fsdp", "fsdp2"))
+    ulysses_sequence_parallel_size: int | None = key(None, f"{_BY_HEADS}. {_FOLLOWS_ACTOR}", at_least=1)
+    ring_attention_size: int | None = key(None, f"{_BY_POSITIONS}. {_FOLLOWS_ACTOR}", at_least=1)
+    strategy: str = hint("fsdp", "several workers always use FSDP2", choices=("fsdp", "fsdp2"))
     use_torch_compile: bool = hint(True, "nothing is compiled")
+
+
+@dataclass
+class PoolConfig(Section):
+    """Of a role that may run apart from the actor."""
+
+    enable_resource_pool: bool = key(False, "Give this role workers of its own, in addition to the trainer's")
+    nnodes: int = key(1, "The machines that they are on", at_least=1)
+    n_gpus_per_node: int | None = key(None, "Their number a machine. Null is the trainer's", at_least=1)
 
 
 @dataclass
@@ -117,7 +147,8 @@ class ActorConfig(TrainedRoleConfig):
     kl_loss_type: str = key("low_var_kl", "Its estimator", choices=KL_ESTIMATORS)
     optim: OptimizerConfig = section(OptimizerConfig)
     checkpoint: CheckpointConfig = section(CheckpointConfig)
-    ring_attention_size: int = key(1, "Workers that share each sequence, by positions", at_least=1)
+    ulysses_sequence_parallel_size: int = key(1, _BY_HEADS, at_least=1)
+    ring_attention_size: int = key(1, _BY_POSITIONS, at_least=1)
     entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
     entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
 
@@ -128,12 +159,12 @@ class ActorConfig(TrainedRoleConfig):
 
 
 @dataclass
-class ReferenceConfig(RoleConfig, LogProbBatching):
+class ReferenceConfig(PoolConfig, RoleConfig, LogProbBatching):
     pass
 
 
 @dataclass
-class CriticConfig(TrainedRoleConfig):
+class CriticConfig(PoolConfig, TrainedRoleConfig):
     enable: bool | None = key(None, "If set, it must agree with algorithm.adv_estimator")
     model: ModelConfig = section(ModelConfig)
     optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
@@ -173,7 +204,7 @@ class RolloutConfig(LogProbBatching):
     max_num_batched_tokens: int = key(8192, "Prompt tokens prefilled at once. A longer prompt goes alone", at_least=1)
     kv_cache_gib: float | None = key(None, "The KV cache's budget. Null is 4 on CPU", above=0)
     gpu_memory_utilization: float = key(0.5, "The budget on GPU, as a share of its memory", above=0, at_most=1)
-    free_cache_engine: bool = key(True, "Release the KV cache while training")
+    free_cache_engine: bool = key(True, "Release the KV cache, and any copy of the weights, while training")
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     over_sample_rate: float = off(0.0, "dropping the slowest samples would select against long answers")
     tensor_model_parallel_size: int = hint(1, _OTHER_ENGINES, at_least=1)
@@ -194,4 +225,5 @@ class ActorRolloutRefConfig(Section):
     actor: ActorConfig = section(ActorConfig)
     rollout: RolloutConfig = section(RolloutConfig)
     ref: ReferenceConfig = section(ReferenceConfig)
+    nccl_timeout: float = key(600.0, "Seconds that a worker waits for the others in one exchange", above=0)
     hybrid_engine: bool = hint(True, "the engine always shares the actor's device")

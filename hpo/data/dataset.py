@@ -22,6 +22,7 @@ class Prompt:
     token_ids: np.ndarray
     fields: dict[str, Any]  # The row's other columns, and its messages as `raw_prompt`.
     place: str
+    messages: Sequence[dict[str, Any]] = ()  # For a model that renders them with a template of its own.
 
 
 def load_records(config: DataConfig, training: bool) -> list[Record]:
@@ -72,7 +73,7 @@ class PromptDataset:
         record, config = self.records[index], self._config
         (ids,) = self._renderer.encode([record])
         fields = copy.deepcopy(record.fields)  # What a reward manager changes must not reach the next epoch.
-        prompt = fields.pop(config.prompt_key)
+        messages = as_messages(fields.pop(config.prompt_key))
         if config.return_raw_chat:
-            fields["raw_prompt"] = as_messages(prompt)
-        return Prompt(truncate(ids, config.max_prompt_length, config.truncation), fields, record.place)
+            fields["raw_prompt"] = copy.deepcopy(messages)
+        return Prompt(truncate(ids, config.max_prompt_length, config.truncation), fields, record.place, messages)

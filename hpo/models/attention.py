@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from hpo.models.attention_blocks import BlockAttention
 from hpo.models.attention_varlen import VarlenAttention
-from hpo.models.packing import PackedGroup
+from hpo.models.packing import Segment
 
 IMPLEMENTATION = "hpo"
 
@@ -27,9 +27,9 @@ class Attention(Protocol):
         """
 
 
-def packed_attention(groups: Sequence[PackedGroup], device: torch.device) -> Attention:
+def packed_attention(segments: Sequence[Segment], device: torch.device) -> Attention:
     """Causal attention in which a response sees its prompt and itself, at the cost of those pairs alone."""
-    return BlockAttention(groups) if device.type == "cpu" else VarlenAttention(groups, device)
+    return BlockAttention(segments) if device.type == "cpu" else VarlenAttention(segments, device)
 
 
 def hidden_states(model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention) -> Tensor:

@@ -6,12 +6,13 @@ prompt's keys are never copied. The kernel is the one behind SDPA, called direct
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpo.models.packing import PackedGroup
+from hpo.models.packing import Segment
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -42,32 +43,44 @@ def visible(queries: int, keys: int, lead: int, window: int | None, device: torc
 
 
 class BlockAttention:
-    def __init__(self, groups: Sequence[PackedGroup]) -> None:
-        self._groups = groups
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self._segments = segments
         self._blocks: dict[int | None, list[Block]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
     ) -> Tensor:
         if window not in self._blocks:
-            self._blocks[window] = [block for group in self._groups for block in blocks_of(group, window)]
+            self._blocks[window] = list(blocks_of(self._segments, window))
         return _MergedBlocks.apply(query, key, value, self._blocks[window], scale)
 
 
-def blocks_of(group: PackedGroup, window: int | None) -> Iterator[Block]:
-    prompt, responses = group.prompt, group.responses
-    for span in (prompt, *responses):
-        if window is None or len(span) <= window:
-            yield Block(slice(span.start, span.stop), slice(span.start, span.stop), causal=True)
-        else:
-            yield from _windowed(span, span, 0, window)
-    if not responses:
-        return
-    if window is None or len(prompt) + max(map(len, responses)) <= window:
-        yield Block(slice(responses[0].start, responses[-1].stop), slice(prompt.start, prompt.stop))
-    else:
+def blocks_of(segments: Sequence[Segment], window: int | None) -> Iterator[Block]:
+    for segment in segments:
+        queries, own = segment.queries, segment.own
+        earlier = len(own) - len(queries)
+        if window is not None and len(own) > window:
+            yield from _windowed(queries, own, earlier, window)
+            continue
+        yield Block(_sliced(queries), _sliced(own[earlier:]), causal=True)
+        if earlier:
+            yield Block(_sliced(queries), _sliced(own[:earlier]))
+    for prompt, run in groupby(segments, key=lambda segment: segment.prompt):
+        responses = list(run)
+        if not prompt:
+            continue
+        if window is None or len(prompt) + max(len(response.own) for response in responses) <= window:
+            yield Block(slice(responses[0].queries.start, responses[-1].queries.stop), _sliced(prompt))
+            continue
         for response in responses:  # Only its first window - 1 tokens reach back to the prompt.
-            yield from _windowed(response[: window - 1], prompt, len(prompt), window)
+            earlier = len(response.own) - len(response.queries)
+            yield from _windowed(
+                response.queries[: max(window - 1 - earlier, 0)], prompt, len(prompt) + earlier, window
+            )
+
+
+def _sliced(span: range) -> slice:
+    return slice(span.start, span.stop)
 
 
 def _windowed(queries: range, keys: range, lead: int, window: int) -> Iterator[Block]:
@@ -75,7 +88,7 @@ def _windowed(queries: range, keys: range, lead: int, window: int) -> Iterator[B
         tile, position = queries[offset : offset + _TILE], lead + offset
         first = max(position - window + 1, 0)
         seen = keys[first : position + len(tile)]
-        yield Block(slice(tile.start, tile.stop), slice(seen.start, seen.stop), window=window, lead=position - first)
+        yield Block(_sliced(tile), _sliced(seen), window=window, lead=position - first)
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:

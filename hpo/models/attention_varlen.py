@@ -12,14 +12,13 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hpo.errors import HpoError
 from hpo.models.attention_blocks import visible
-from hpo.models.packing import PackedGroup, joined
+from hpo.models.packing import Segment, places_of
 
 _TILE = 512  # Queries at a time in the SDPA kernel, which bounds its mask's size.
 
@@ -40,15 +39,15 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, float, int | None], Tensor
 
 
 class VarlenAttention:
-    def __init__(self, groups: Sequence[PackedGroup], device: torch.device, kernel: Kernel | None = None) -> None:
-        self._groups, self._device, self._kernel = groups, device, kernel
+    def __init__(self, segments: Sequence[Segment], device: torch.device, kernel: Kernel | None = None) -> None:
+        self._segments, self._device, self._kernel = segments, device, kernel
         self._sequences: dict[int | None, Sequences] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
     ) -> Tensor:
         if window not in self._sequences:
-            self._sequences[window] = _sequences(self._groups, window, self._device)
+            self._sequences[window] = _sequences(self._segments, window, self._device)
         sequences = self._sequences[window]
         key, value = _Gather.apply(key, sequences.key_index), _Gather.apply(value, sequences.key_index)
         kernel = self._kernel or best_kernel(query.device, query.dtype)
@@ -69,18 +68,19 @@ class _Gather(torch.autograd.Function):
         return grad.new_zeros(ctx.shape).index_add_(0, ctx.index, grad).to(grads[0].dtype), None
 
 
-def _sequences(groups: Sequence[PackedGroup], window: int | None, device: torch.device) -> Sequences:
-    spans: list[tuple[range, range]] = []  # (keys before the queries, the queries)
-    for group in groups:
-        reach = group.prompt if window is None else group.prompt[max(len(group.prompt) - window + 1, 0) :]
-        spans += [(range(0), group.prompt), *((reach, response) for response in group.responses)]
-    query_lengths = [len(own) for _, own in spans]
-    key_lengths = [len(before) + len(own) for before, own in spans]
+def _sequences(segments: Sequence[Segment], window: int | None, device: torch.device) -> Sequences:
+    spans: list[tuple[range, range]] = []  # The keys in reach: (of the prompt, of its own)
+    for segment in segments:
+        prompt, own = segment.prompt, segment.own
+        unseen = 0 if window is None else max(len(prompt) + len(own) - len(segment.queries) - window + 1, 0)
+        spans.append((prompt[unseen:], own[max(unseen - len(prompt), 0) :]))
+    query_lengths = [len(segment.queries) for segment in segments]
+    key_lengths = [len(prompt) + len(own) for prompt, own in spans]
     query_offsets, key_offsets = (
         torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
         for lengths in (query_lengths, key_lengths)
     )
-    key_index = joined([np.arange(part.start, part.stop) for pair in spans for part in pair], device)
+    key_index = places_of([part for pair in spans for part in pair], device)
     return Sequences(key_index, query_lengths, key_lengths, query_offsets, key_offsets)
 
 
@@ -132,11 +132,13 @@ def best_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
 @torch.no_grad()
 def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
     """A kernel that aligned its mask at the top left would train on nonsense and report nothing, so try it first."""
-    groups = [PackedGroup(range(9), (range(9, 13), range(13, 20)))]
+    segments = [Segment(range(9), range(9)), *(Segment(own, own, range(9)) for own in (range(9, 13), range(13, 20)))]
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(20, heads, 64, generator=generator).to(device, dtype) for heads in (4, 2, 2))
     for window in (None, 5):
-        got, want = (VarlenAttention(groups, device, each)(q, k, v, 0.125, window, 0) for each in (kernel, sdpa_kernel))
+        got, want = (
+            VarlenAttention(segments, device, each)(q, k, v, 0.125, window, 0) for each in (kernel, sdpa_kernel)
+        )
         if not torch.allclose(got, want, atol=0.05):
             raise HpoError(
                 f"Attention by {kernel.__name__} disagrees with SDPA on {device}. Try another version of it."

@@ -1,27 +1,28 @@
-"""Reading and writing Hugging Face models."""
+"""Reading Hugging Face models."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hpo.config.model_traits import ATTENTION_CHOICES, packing_obstacle, with_overrides
-from hpo.config.worker_schema import ModelConfig
+from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError, did_you_mean
 from hpo.models import attention
 
+Head = Literal["tokens", "score", None]
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 
 @contextmanager
-def _loading(model: ModelConfig, part: str) -> Iterator[dict[str, Any]]:
+def _loading(model: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `from_pretrained`, and turn its failure into a short message."""
     transformers.utils.logging.disable_progress_bar()
     location = os.path.expanduser(str(model.path))  # noqa: PTH111 (Path would drop a leading "./")
@@ -33,7 +34,7 @@ def _loading(model: ModelConfig, part: str) -> Iterator[dict[str, Any]]:
         raise ConfigError(f"Cannot load the {part} of {model.path}: {error}") from error
 
 
-def load_tokenizer(model: ModelConfig) -> Any:
+def load_tokenizer(model: ModelSource) -> Any:
     with _loading(model, "tokenizer") as source:
         tokenizer = transformers.AutoTokenizer.from_pretrained(**source)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # What transformers builds from no files at all.
@@ -41,7 +42,7 @@ def load_tokenizer(model: ModelConfig) -> Any:
         return tokenizer
 
 
-def load_model_config(model: ModelConfig) -> Any:
+def load_model_config(model: ModelSource) -> Any:
     """The model's config, with `override_config` applied."""
     with _loading(model, "config") as source:
         config = transformers.AutoConfig.from_pretrained(**source)
@@ -61,20 +62,53 @@ def load_model_config(model: ModelConfig) -> Any:
         return type(config).from_dict(changed)
 
 
-def why_not_packed(model: ModelConfig, config: Any) -> str | None:
+def why_not_packed(model: ModelSource, config: Any) -> str | None:
     return packing_obstacle(config.to_dict() | {"trust_remote_code": model.trust_remote_code})
 
 
-def load_model(model: ModelConfig, dtype: torch.dtype, device: torch.device, with_head: bool = True) -> Any:
-    """The model in evaluation mode, where it stays: dropout would make a policy differ from itself."""
+def own_device(kind: str) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
+
+
+def scores_each_token(config: Any) -> bool:
+    return any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+
+
+def has_score_head(config: Any) -> bool:
+    is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
+    return is_classifier and config.num_labels == 1
+
+
+def _loader(model: ModelSource, head: Head) -> tuple[Any, Any, str | None]:
+    """The class that builds the model, its config, and its attention."""
     config = load_model_config(model)
-    packs = why_not_packed(model, config) is None
-    loader = transformers.AutoModelForCausalLM if with_head else transformers.AutoModel
+    scorer = "AutoModelForTokenClassification" if scores_each_token(config) else "AutoModelForSequenceClassification"
+    loader = getattr(transformers, {"tokens": "AutoModelForCausalLM", "score": scorer, None: "AutoModel"}[head])
+    return loader, config, attention.IMPLEMENTATION if why_not_packed(model, config) is None else None
+
+
+def load_skeleton(model: ModelSource, dtype: torch.dtype, head: Head = "tokens") -> Any:
+    """The model with its weights on the meta device, where they take no memory. Its buffers are real."""
+    from accelerate import init_empty_weights
+
+    loader, config, implementation = _loader(model, head)
+    with _loading(model, "architecture"), init_empty_weights(include_buffers=False):
+        skeleton = loader.from_config(
+            config, dtype=dtype, attn_implementation=implementation, trust_remote_code=model.trust_remote_code
+        )
+    skeleton.tie_weights()  # Moving each weight to the meta device has untied them.
+    if head == "tokens":
+        skeleton.generation_config = _generation_config(model) or skeleton.generation_config
+    return skeleton.eval()
+
+
+def load_model(model: ModelSource, dtype: torch.dtype, head: Head = "tokens") -> Any:
+    """The model on the CPU and in evaluation mode, where it stays: dropout would make a policy differ from itself."""
+    loader, config, implementation = _loader(model, head)
     verbosity = transformers.utils.logging.get_verbosity()
     transformers.utils.logging.set_verbosity_error()  # A head that is left out on purpose needs no report.
     try:
         with _loading(model, "weights") as source:
-            implementation = attention.IMPLEMENTATION if packs else None
             loaded, report = loader.from_pretrained(
                 **source, config=config, dtype=dtype, attn_implementation=implementation, output_loading_info=True
             )
@@ -82,7 +116,21 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: torch.device, wit
         transformers.utils.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"{model.path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
-    return loaded.to(device).eval()
+    return loaded.eval()
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The weights and the buffers that are saved with them. A tied weight is in it once."""
+    saved = module.state_dict().keys()
+    return dict(module.named_parameters()) | {name: each for name, each in module.named_buffers() if name in saved}
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    """The repeated blocks, which are the units of recomputation and of sharding."""
+    names = model._no_split_modules or ()
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    layers = (layer for stack in stacks for layer in stack)
+    return [layer for layer in layers if isinstance(layer, GradientCheckpointingLayer) or type(layer).__name__ in names]
 
 
 def is_packed(model: Any) -> bool:
@@ -91,7 +139,7 @@ def is_packed(model: Any) -> bool:
 
 def enable_gradient_checkpointing(model: Any) -> None:
     """transformers' own switch acts only in training mode, which would bring dropout with it."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = [layer for layer in layers_of(model) if isinstance(layer, GradientCheckpointingLayer)]
     if not layers:
         raise ConfigError(
             f"{type(model).__name__} has no gradient checkpointing. Set enable_gradient_checkpointing=false."
@@ -113,28 +161,19 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def end_token_ids(model: ModelConfig, tokenizer: Any) -> frozenset[int]:
-    """Every token that ends a response. The generation config often lists more than the tokenizer knows."""
-    listed = [tokenizer.eos_token_id, getattr(load_model_config(model), "eos_token_id", None)]
+def _generation_config(model: ModelSource) -> Any:
     with _loading(model, "generation config") as source:
         try:
-            location = source["pretrained_model_name_or_path"]
-            listed.append(transformers.GenerationConfig.from_pretrained(location).eos_token_id)
+            return transformers.GenerationConfig.from_pretrained(source["pretrained_model_name_or_path"])
         except OSError:
-            pass  # A model need not have one.
+            return None  # A model need not have one.
+
+
+def end_token_ids(model: ModelSource, tokenizer: Any) -> frozenset[int]:
+    """Every token that ends a response. The generation config often lists more than the tokenizer knows."""
+    listed = [
+        getattr(part, "eos_token_id", None) for part in (tokenizer, load_model_config(model), _generation_config(model))
+    ]
     return frozenset(
         token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None
     )
-
-
-def export_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write a folder that `AutoModelForCausalLM.from_pretrained` loads."""
-    generation = model.generation_config
-    # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
-    model.generation_config = transformers.GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
-    tokenizer.save_pretrained(folder)

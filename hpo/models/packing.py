@@ -9,18 +9,19 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class PackedGroup:
-    """Where a prompt and its responses lie. The responses follow the prompt and one another with no gap."""
+class Segment:
+    """Neighbouring tokens of one prompt or response, and the packed places of the keys that they see."""
 
-    prompt: range
-    responses: tuple[range, ...]
+    queries: range  # Their places among the queries at hand, which under ring attention are not all tokens.
+    own: range  # Their prompt or response, from its start to the last of them.
+    prompt: range = range(0)  # For a response, the prompt before it.
 
 
 @dataclass(frozen=True)
 class PackedRows:
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]; every response counts on from the end of its prompt.
-    groups: tuple[PackedGroup, ...]
+    segments: tuple[Segment, ...]  # Each prompt, and then its responses.
     # [response tokens], row after row: the place whose hidden state predicts each.
     predictors: Tensor
 
@@ -32,7 +33,7 @@ def pack(
     members: dict[Hashable, list[int]] = {}
     for row, prefix in enumerate(prefixes):
         members.setdefault(prefix, []).append(row)
-    ids, positions, groups, predictors = [], [], [], {}
+    ids, positions, segments, predictors = [], [], [], {}
     end = 0
 
     def append(tokens: np.ndarray, first_position: int) -> range:
@@ -49,9 +50,13 @@ def pack(
         spans = [append(responses[row], len(prompt)) for row in rows]
         for row, span in zip(rows, spans, strict=True):
             predictors[row] = np.append(prompt.stop - 1, np.arange(span.start, span.stop))[:-1]
-        groups.append(PackedGroup(prompt, tuple(span for span in spans if span)))
+        segments += [Segment(prompt, prompt), *(Segment(span, span, prompt) for span in spans if span)]
     in_row_order = [predictors[row] for row in range(len(prefixes))]
-    return PackedRows(joined(ids, device), joined(positions, device), tuple(groups), joined(in_row_order, device))
+    return PackedRows(joined(ids, device), joined(positions, device), tuple(segments), joined(in_row_order, device))
+
+
+def places_of(spans: Sequence[range], device: torch.device) -> Tensor:
+    return joined([np.arange(span.start, span.stop) for span in spans], device)
 
 
 def joined(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:

@@ -1,17 +1,19 @@
-"""Models that give a number for each trained token of ragged rows: a policy's log-prob, or a critic's value."""
+"""Models that give a number for each trained token of ragged rows: a log-prob, a value or a reward."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpo.models.attention import hidden_states, packed_attention
+from hpo.config.layout import SequenceSplit
+from hpo.models.attention import hidden_states
 from hpo.models.chunked_head import chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
 from hpo.models.packing import joined, pack
+from hpo.models.sequence_parallel import SequenceShare, share_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Rows:
     responses: Sequence[np.ndarray]
     prefixes: Sequence[int]
     mask: Tensor  # [rows, longest response], true on the trained tokens. Results have this shape, and 0 elsewhere.
+    split: SequenceSplit = field(default_factory=SequenceSplit)  # Each of its ranks is given the same rows.
 
     def trained_among_responses(self) -> Tensor:
         """`mask` without its padding: one entry for each response token, row after row."""
@@ -40,25 +43,29 @@ class TokenModel(nn.Module):
         self.compute_dtype = compute_dtype
         self.tokens_computed = 0
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, self.compute_dtype, enabled=self.compute_dtype.itemsize == 2)
+    def float32_heads(self) -> list[nn.Module]:
+        """The parts that keep their precision, whatever `compute_dtype` is."""
+        return []
 
-    def _packed_states(self, rows: Rows) -> Tensor:
-        """The hidden state that predicts each trained token."""
-        packed = pack(rows.prompts, rows.responses, rows.prefixes, self.model.device)
-        self.tokens_computed += len(packed.input_ids)
-        attention = packed_attention(packed.groups, self.model.device)
-        with self._autocast():
-            hidden = hidden_states(self.model, packed.input_ids, packed.position_ids, attention)
-        return hidden.index_select(0, packed.predictors[rows.trained_among_responses()])
+    def _autocast(self, rows: Rows) -> torch.autocast:
+        return torch.autocast(rows.mask.device.type, self.compute_dtype, enabled=self.compute_dtype.itemsize == 2)
+
+    def _packed_states(self, rows: Rows) -> tuple[Tensor, SequenceShare]:
+        """The hidden state that predicts each trained token, for those in this rank's share of the rows."""
+        packed = pack(rows.prompts, rows.responses, rows.prefixes, rows.mask.device)
+        share = share_of(packed, packed.predictors[rows.trained_among_responses()], rows.split)
+        self.tokens_computed += len(share.input_ids)
+        with self._autocast(rows):
+            hidden = hidden_states(self.model, share.input_ids, share.position_ids, share.attention)
+        return hidden.index_select(0, share.places), share
 
     def _plain_outputs(self, rows: Rows, field: str) -> Tensor:
         """That field of the model's output, at the places that predict the trained tokens."""
         outputs = []
         for prompt, response, mask in zip(rows.prompts, rows.responses, rows.mask, strict=True):
-            ids = joined([prompt, response], self.model.device)
+            ids = joined([prompt, response], rows.mask.device)
             self.tokens_computed += len(ids)
-            with self._autocast():
+            with self._autocast(rows):
                 output = self.model(input_ids=ids[None], use_cache=False)[field]
             outputs.append(output[0, len(prompt) - 1 : -1][mask[: len(response)]])
         return torch.cat(outputs)
@@ -67,12 +74,11 @@ class TokenModel(nn.Module):
 class PolicyModel(TokenModel):
     def forward(self, rows: Rows, temperature: float) -> tuple[Tensor, Tensor]:
         """The log-prob of each trained token and the entropy there, under the whole temperature-scaled distribution."""
-        labels = joined(rows.responses, self.model.device)[rows.trained_among_responses()]
+        labels = joined(rows.responses, rows.mask.device)[rows.trained_among_responses()]
         if is_packed(self.model):
-            weight = self.model.get_output_embeddings().weight
-            log_probs, entropy = chunked_head(
-                self._packed_states(rows), weight, labels, temperature, self.compute_dtype
-            )
+            (states, share), weight = self._packed_states(rows), self.model.get_output_embeddings().weight
+            own = chunked_head(states, weight, labels[share.wanted], temperature, self.compute_dtype)
+            log_probs, entropy = map(share.whole, own)
         else:
             logits = self._plain_outputs(rows, "logits").float() / temperature
             log_probs, entropy = log_probs_and_entropy(logits.log_softmax(-1), labels)
@@ -80,14 +86,46 @@ class PolicyModel(TokenModel):
 
 
 class ValueModel(TokenModel):
-    def __init__(self, model: Any, compute_dtype: torch.dtype) -> None:
+    @torch.no_grad()
+    def __init__(self, model: Any, compute_dtype: torch.dtype, trained_head: nn.Linear | None = None) -> None:
         super().__init__(model, compute_dtype)
         # At zero, the first advantages are the plain returns, and no seed has a say in them.
         self.value_head = nn.Linear(model.config.hidden_size, 1, device=model.device, dtype=torch.float32)
-        nn.init.zeros_(self.value_head.weight)
-        nn.init.zeros_(self.value_head.bias)
+        for name, weight in self.value_head.named_parameters():
+            start = getattr(trained_head, name, None)
+            weight.copy_(torch.zeros_like(weight) if start is None else start)
+
+    def float32_heads(self) -> list[nn.Module]:
+        return [self.value_head]
 
     def forward(self, rows: Rows) -> Tensor:
         """The value of the state before each trained token."""
-        states = self._packed_states(rows) if is_packed(self.model) else self._plain_outputs(rows, "last_hidden_state")
-        return rows.spread(self.value_head(states.float())[:, 0])
+        if not is_packed(self.model):
+            return rows.spread(self.value_head(self._plain_outputs(rows, "last_hidden_state").float())[:, 0])
+        states, share = self._packed_states(rows)
+        return rows.spread(share.whole(self.value_head(states.float())[:, 0]))
+
+
+class ScoreModel(TokenModel):
+    """A classifier with one label. Each row ends in a token that only marks where the text is over."""
+
+    def __init__(self, model: Any, compute_dtype: torch.dtype, marks_response: bool) -> None:
+        super().__init__(model, compute_dtype)
+        self._marks_response = marks_response  # As the second text of a pair, which is how BERT takes it.
+
+    def forward(self, rows: Rows) -> Tensor:
+        """The score of the text before each row's last token, which must be its one trained token."""
+        if is_packed(self.model):
+            states, share = self._packed_states(rows)
+            head = self.model.score  # In float32, since bfloat16 would round close scores to one.
+            scores = states.float() @ head.weight[0].float() + (0 if head.bias is None else head.bias.float())
+            return rows.spread(share.whole(scores))
+        logits = []
+        for prompt, response in zip(rows.prompts, rows.responses, strict=True):
+            ids = joined([prompt, response[:-1]], rows.mask.device)[None]
+            self.tokens_computed += ids.numel()
+            in_response = (torch.arange(ids.numel(), device=ids.device) >= len(prompt)).long()[None]
+            with self._autocast(rows):
+                output = self.model(input_ids=ids, **({"token_type_ids": in_response} if self._marks_response else {}))
+            logits.append(output.logits.flatten()[-1].float())
+        return torch.stack(logits)[:, None] * rows.mask

@@ -1,13 +1,11 @@
 """The launcher for a job of one worker, which lives in the controller's process."""
 
-import os
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 from hpo.single_controller.base.dispatch import Call
 from hpo.single_controller.base.worker_group import WorkerGroup
+from hpo.single_controller.environment import environment
 
 
 class InlineWorkerGroup(WorkerGroup):
@@ -15,7 +13,7 @@ class InlineWorkerGroup(WorkerGroup):
 
     def __init__(self, worker_class: type, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(worker_class, world_size=1)
-        with _environment(RANK="0", WORLD_SIZE="1"):
+        with environment(RANK="0", WORLD_SIZE="1"):
             self.worker = worker_class(*args, **kwargs)
 
     def _submit(self, rank: int, method_name: str, call: Call) -> Future[Any]:
@@ -25,17 +23,3 @@ class InlineWorkerGroup(WorkerGroup):
 
     def shutdown(self) -> None:
         self.worker = None
-
-
-@contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

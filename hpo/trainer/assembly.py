@@ -1,10 +1,11 @@
 """Building a run's parts from its configuration. Whatever can fail quickly comes before a model is loaded."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
 from typing import Any
-
-import torch
 
 from hpo.agents import SingleTurnAgent
 from hpo.config.layout import Layout
@@ -13,96 +14,121 @@ from hpo.config.schema import Config
 from hpo.config.validation import unknown_parts
 from hpo.data.dataset import PromptDataset, load_records
 from hpo.data.sampler import PromptSampler
-from hpo.errors import ConfigError
+from hpo.errors import ConfigError, WorkerError
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plugins import import_plugins
-from hpo.seeding import seed_global_generators
-from hpo.single_controller import InlineWorkerGroup
+from hpo.seeding import make_torch_deterministic, seed_global_generators
 from hpo.tracking import Tracker
 from hpo.tracking.logger import RunInfo
 from hpo.trainer.advantages import Advantages
+from hpo.trainer.checkpoints import Checkpoints, latest_in
 from hpo.trainer.collector import Collector
 from hpo.trainer.group_filters import VariedGroups
+from hpo.trainer.launcher import Launcher
+from hpo.trainer.learned_reward import LearnedReward, RewardInputs
 from hpo.trainer.learner import Learner
 from hpo.trainer.loop import Trainer
 from hpo.trainer.reporter import Reporter
-from hpo.trainer.reward_setup import build_reward_manager, check_rows_can_be_scored, start_reward_function
+from hpo.trainer.reward_setup import (
+    build_reward_manager,
+    check_rows_can_be_scored,
+    rules_can_validate,
+    start_reward_function,
+)
 from hpo.trainer.roles import Role
 from hpo.trainer.rollout import Rollout
 from hpo.trainer.run_directory import RunDirectory, open_run_directory
 from hpo.trainer.run_state import RunState
 from hpo.trainer.scoring import Scorer
 from hpo.trainer.validation import Validator
-from hpo.workers.actor import ActorWorker
+from hpo.workers.actor import ActorWeights, ActorWorker
 from hpo.workers.critic import CriticWorker
 from hpo.workers.reference import ReferenceWorker
-from hpo.workers.rollout import EngineSetup, get_engine_cls
+from hpo.workers.reward_model import RewardModelWorker
+from hpo.workers.rollout import EngineSetup
 
 
 def run(config: Config, layout: Layout, passes: Passes) -> None:
     import_plugins(config.plugins)
     if unknown := list(unknown_parts(config)):
         raise ConfigError("\n".join(unknown))
-    seed_global_generators(config.trainer.seed, "start")
-    with ExitStack() as resources:
-        resources.enter_context(_reproducible_on_cpu(layout))
-        job = _Job(config, layout, resources)
-        if config.trainer.val_only:
-            job.validate()
-        else:
-            job.train(passes)
+    for restart in count(1):
+        seed_global_generators(config.trainer.seed, "start")
+        with ExitStack() as resources:
+            if layout.device == "cpu":
+                resources.callback(make_torch_deterministic())
+            job = _Job(config, layout, passes, resources)
+            try:
+                return job.validate() if config.trainer.val_only else job.train()
+            except WorkerError as error:
+                if restart > config.trainer.max_restarts:
+                    raise
+                print(f"{error}\nRestart {restart} of {config.trainer.max_restarts}.", file=sys.stderr, flush=True)
+        # Whatever checkpoint the run began with, it now goes on from its own latest.
+        if job.owns_directory and latest_in(Checkpoints(config.trainer).folder):
+            config = replace(config, trainer=replace(config.trainer, resume_mode="auto"))
 
 
 class _Job:
-    """The parts that training and validation both need."""
+    """One attempt at a run: the parts that training and validation both need."""
 
-    def __init__(self, config: Config, layout: Layout, resources: ExitStack) -> None:
-        self._config, self._layout, self._resources = config, layout, resources
+    def __init__(self, config: Config, layout: Layout, passes: Passes, resources: ExitStack) -> None:
+        self._config, self._layout, self._passes, self._resources = config, layout, passes, resources
         self._tokenizer = load_tokenizer(config.actor_rollout_ref.model)
         function = resources.enter_context(closing(start_reward_function(config)))
-        manager = build_reward_manager(config, self._tokenizer, function)
+        self._manager = build_reward_manager(config, self._tokenizer, function)
         padding = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
-        self._scorer = Scorer(manager, config.reward_model, next(token for token in padding if token is not None))
+        self._pad_token_id = next(token for token in padding if token is not None)
+        self._rules = Scorer(self._manager, config.reward_model, self._pad_token_id)
+        self._reward_inputs = RewardInputs(config.reward_model, self._tokenizer) if config.reward_model.enable else None
+        self._validates_by_rules = True
+        self.owns_directory = False
 
     def validate(self) -> None:
         dataset, directory = self._dataset(training=False), self._directory()
-        actor = self._role(ActorWorker)
+        actor = self._role("actor", ActorWorker)
         if directory.resume:
             actor.workers.load_state(directory.resume.folder / "actor", with_optimizer=False)
-        rollout, step = self._rollout(actor), directory.first_step
+        rollout, step = self._rollout(actor, self._rules), directory.first_step
         self._give_weights(rollout, actor, step)
-        report = self._reporter(directory, total_steps=step)
-        report.metrics(step, Validator(self._config, dataset, rollout).validate(step, report))
+        validator, report = self._validator(dataset, rollout), self._reporter(directory, total_steps=step)
+        with self._launcher.watching():
+            report.metrics(step, validator.validate(step, report))
 
-    def train(self, passes: Passes) -> None:
+    def train(self) -> None:
         config, filtering = self._config, self._config.algorithm.filter_groups
         dataset = self._dataset(training=True)
         sampler, total_steps = self._sampler(len(dataset))
         validation_set = self._dataset(training=False) if config.data.val_files else None
         directory = self._directory()
+        if config.trainer.export_final or config.trainer.save_freq > 0:
+            self._launcher.check_shared(directory.checkpoints.folder)
 
-        actor = self._role(ActorWorker)
-        reference = self._role(ReferenceWorker) if config.needs_reference else None
-        critic = self._role(CriticWorker) if config.needs_critic else None
-        learner = Learner(config, passes, total_steps, actor, reference, critic, Advantages(config))
-        rollout = self._rollout(actor)
-        collector = Collector(
-            config, dataset, sampler, rollout, VariedGroups(filtering.metric) if filtering.enable else None
-        )
+        learner = self._learner(total_steps)
+        rollout = self._rollout(learner.actor, self._scorer)
+        group_filter = VariedGroups(filtering.metric) if filtering.enable else None
+        collector = Collector(config, dataset, sampler, rollout, group_filter)
         state = RunState(config, directory.checkpoints, learner, collector)
         if directory.resume:
             state.restore(directory.resume.folder, directory.resume.state)
-        self._give_weights(rollout, actor, directory.first_step)
+        self._give_weights(rollout, learner.actor, directory.first_step)
 
-        validator = Validator(config, validation_set, rollout) if validation_set else None
+        validator = self._validator(validation_set, rollout) if validation_set else None
         report = self._reporter(directory, total_steps)
-        Trainer(config, rollout, collector, learner, validator, state, report, directory.first_step).fit()
-        if config.trainer.export_final:
-            print(f"The trained model is in {state.export_final()}")
+        self.owns_directory = True
+        parts = (rollout, collector, learner, validator, state, report)
+        with self._launcher.watching():
+            Trainer(config, *parts, self._layout.workers, directory.first_step).fit()
+            if config.trainer.export_final:
+                print(f"The trained model is in {state.export_final()}")
 
     def _dataset(self, training: bool) -> PromptDataset:
-        records = load_records(self._config.data, training)
-        remark = check_rows_can_be_scored(records, self._config)
+        records, remark = load_records(self._config.data, training), None
+        if not self._reward_inputs:
+            remark = check_rows_can_be_scored(records, self._config)
+        elif not training:
+            self._validates_by_rules = rules_can_validate(records, self._config)
+            remark = f"The reward {'function' if self._validates_by_rules else 'model'} scores them."
         dataset = PromptDataset(records, self._tokenizer, self._config.data)
         dropped = f", after leaving out {dataset.dropped:,} that are too long" if dataset.dropped else ""
         kind = "Training" if training else "Validation"
@@ -126,46 +152,53 @@ class _Job:
             print(f"{action} {directory.resume.folder}. To use model.path's, set trainer.resume_mode=disable.")
         return directory
 
-    def _role(self, worker_class: type) -> Role:
-        workers = InlineWorkerGroup(worker_class, self._config, self._layout)
-        self._resources.callback(workers.shutdown)
-        return Role(workers, self._config.data.max_response_length)
+    @cached_property
+    def _launcher(self) -> Launcher:
+        if self._layout.launcher == "inline":
+            return Launcher(self._config, self._layout, self._resources)
+        from hpo.trainer.ray_launcher import RayLauncher  # Only now, because it imports Ray.
 
-    def _rollout(self, actor: Role) -> Rollout:
+        return RayLauncher(self._config, self._layout, self._resources)
+
+    def _role(self, role: str, worker_class: type, *arguments: Any) -> Role:
+        return Role(self._launcher.start(role, worker_class, *arguments), self._config.data.max_response_length)
+
+    def _learner(self, total_steps: int) -> Learner:
+        config, actor = self._config, self._role("actor", ActorWorker)
+        reference = actor if config.needs_reference else None
+        if config.needs_reference_model:
+            reference = self._role("reference", ReferenceWorker)
+        critic = self._role("critic", CriticWorker) if config.needs_critic else None
+        return Learner(config, self._passes, total_steps, actor, reference, critic, Advantages(config))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        """That of training."""
+        if not self._reward_inputs:
+            return self._rules
+        role = self._role("reward model", RewardModelWorker, self._reward_inputs.marks_response)
+        learned = LearnedReward(self._reward_inputs, role, self._passes.reward_model)
+        return Scorer(self._manager, self._config.reward_model, self._pad_token_id, learned.score)
+
+    def _validator(self, dataset: PromptDataset, rollout: Rollout) -> Validator:
+        return Validator(self._config, dataset, rollout, self._rules if self._validates_by_rules else self._scorer)
+
+    def _rollout(self, actor: Role, scorer: Scorer) -> Rollout:
         config, model = self._config, self._config.actor_rollout_ref.model
         if reason := why_not_packed(model, load_model_config(model)):
             print(f"This model takes the plain path, one row at a time, because {reason}.")
-        setup = EngineSetup(
-            config=config, layout=self._layout, tokenizer=self._tokenizer, actor_model=actor.workers.policy()
-        )
-        engine = get_engine_cls(self._layout.engine)(setup)
-        rollout = Rollout(config, engine, SingleTurnAgent(), self._scorer, end_token_ids(model, self._tokenizer))
+        setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=True)
+        engine = self._launcher.start_engine(setup, actor.workers)
+        rollout = Rollout(config, engine, SingleTurnAgent(), scorer, end_token_ids(model, self._tokenizer))
         return self._resources.enter_context(closing(rollout))
 
     @staticmethod
     def _give_weights(rollout: Rollout, actor: Role, version: int) -> None:
         rollout.suspend()
-        rollout.resume_with(actor.workers.weight_buckets(), version)
+        rollout.resume_with(ActorWeights(actor.workers), version)
 
     def _reporter(self, directory: RunDirectory, total_steps: int) -> Reporter:
         metrics = directory.begin()
         info = RunInfo(self._config, metrics.path.parent, directory.first_step, total_steps)
         tracker = self._resources.enter_context(Tracker(info, metrics))
         return Reporter(self._config, tracker, self._tokenizer)
-
-
-@contextmanager
-def _reproducible_on_cpu(layout: Layout) -> Iterator[None]:
-    """By default, threads race to add up the gradient of an indexed tensor, as in a mixture of experts."""
-    settings: Any = torch.utils.deterministic
-    if layout.device != "cpu" or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    fills = settings.fill_uninitialized_memory
-    settings.fill_uninitialized_memory = False
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-        settings.fill_uninitialized_memory = fills

@@ -35,18 +35,12 @@ class TrainerState:
 class Checkpoints:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
-        self.folder = Path(config.default_local_dir).expanduser()
+        self.folder = Path(config.default_local_dir).expanduser().absolute()  # Workers are told these paths.
 
     def to_resume(self) -> Path | None:
         if self._config.resume_mode == "resume_path":
-            return Path(str(self._config.resume_from_path)).expanduser()
-        tracker = self.folder / _TRACKER_FILE
-        if self._config.resume_mode == "disable" or not tracker.exists():
-            return None
-        step = tracker.read_text(errors="replace").strip()
-        if not step.isdecimal():
-            raise CheckpointError(f"{tracker} should hold a step number, and holds {step!r:.40}.")
-        return self.path(int(step))
+            return Path(str(self._config.resume_from_path)).expanduser().absolute()
+        return None if self._config.resume_mode == "disable" else latest_in(self.folder)
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
@@ -79,17 +73,27 @@ class Checkpoints:
         return self.folder / f"global_step_{step}"
 
 
+def latest_in(run_directory: Path) -> Path | None:
+    tracker = run_directory / _TRACKER_FILE
+    if not tracker.exists():
+        return None
+    step = tracker.read_text(errors="replace").strip()
+    if not step.isdecimal():
+        raise CheckpointError(f"{tracker} should hold a step number, and holds {step!r:.40}.")
+    return run_directory / f"global_step_{int(step)}"
+
+
 def write_state(folder: Path, state: TrainerState) -> None:
     (folder / _STATE_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}, indent=1))
 
 
-def read_state(folder: Path) -> TrainerState:
+def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
     path = folder / _STATE_FILE
     if not path.is_file():
         reason = (
             f"it has no {_STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"
         )
-        raise CheckpointError(f"Cannot resume from {folder}: {reason}.")
+        raise CheckpointError(f"Cannot {purpose} {folder}: {reason}.")
     try:
         stored = json.loads(path.read_text())
         if (version := stored.pop("format_version")) != FORMAT_VERSION:

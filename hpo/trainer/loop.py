@@ -14,6 +14,7 @@ from hpo.trainer.reporter import Reporter
 from hpo.trainer.rollout import Rollout
 from hpo.trainer.run_state import RunState
 from hpo.trainer.validation import Validator
+from hpo.workers.actor import ActorWeights
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Trainer:
     validator: Validator | None
     state: RunState
     report: Reporter
+    workers: int = 1  # Of all roles.
     step: int = 0  # The steps finished, which is also the version of the weights.
 
     def fit(self) -> None:
@@ -60,7 +62,7 @@ class Trainer:
             self.learner.estimate_advantages(batch, step, metrics)
             self.learner.update(batch, step, metrics)
             with timed(metrics, "update_weights"):
-                self.rollout.resume_with(self.learner.actor.workers.weight_buckets(), version=step)
+                self.rollout.resume_with(ActorWeights(self.learner.actor.workers), version=step)
         self.step = step
 
         self.report.training_samples(step, collected)
@@ -69,7 +71,7 @@ class Trainer:
         metrics["timing_s/gen"] -= collected.reward_seconds
         metrics["timing_s/reward"] = collected.reward_seconds
         metrics["perf/time_per_step"] = seconds = metrics["timing_s/step"]
-        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self.learner.actor.workers.world_size
+        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self.workers
         return metrics
 
     def _finish_step(self, metrics: Metrics, is_last: bool) -> None:

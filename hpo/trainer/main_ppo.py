@@ -1,24 +1,34 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
 import signal
-import sys
 from collections.abc import Sequence
 
 from hpo.config.command_line import parse_command_line
-from hpo.config.layout import resolve_layout
+from hpo.config.layout import Layout, cluster_address, resolve_layout
 from hpo.config.loading import BASE_CONFIG
 from hpo.config.passes import resolve_passes
 from hpo.config.plan import describe_plan
 from hpo.config.preflight import obstacles
 from hpo.config.schema import Config
 from hpo.config.validation import validate
-from hpo.errors import ConfigError, HpoError
+from hpo.errors import ConfigError, exit_on_error
 
 
 def run_ppo(config: Config) -> None:
     """Print the plan and, unless this is a dry run, carry it out."""
     validate(config)  # A caller may have changed it since it was loaded.
-    layout = resolve_layout(config)
+    trainer = config.trainer
+    leaves_it_open = trainer.device == "auto" or (trainer.device == "cuda" and trainer.n_gpus_per_node is None)
+    if (address := cluster_address(config)) and leaves_it_open and not trainer.dry_run:
+        from hpo.single_controller.ray import cluster
+
+        with cluster.connected(address, config.ray_kwargs.ray_init):
+            _plan_and_run(config, resolve_layout(config, cluster.gpus_per_node()))
+    else:
+        _plan_and_run(config, resolve_layout(config))
+
+
+def _plan_and_run(config: Config, layout: Layout) -> None:
     passes = resolve_passes(config, layout)
     if not config.trainer.dry_run and (problems := obstacles(config, layout)):
         raise ConfigError("\n".join(problems))
@@ -33,13 +43,8 @@ def main(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -
     # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run_ppo(parse_command_line(argv, default_config))
-    except HpoError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        with exit_on_error():
+            run_ppo(parse_command_line(argv, default_config))
     finally:
         signal.signal(signal.SIGTERM, previous)
 

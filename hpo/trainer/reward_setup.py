@@ -26,7 +26,7 @@ def start_reward_function(config: Config) -> RewardFunction:
             custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins), config.trainer.seed
         )
     function = source.load()
-    if reward.reward_manager in REWARD_MANAGERS.built_in:
+    if reward.reward_manager in REWARD_MANAGERS.built_in and (custom.path or not reward.enable):
         names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *reward.reward_kwargs]
         try:
             inspect.signature(function.func).bind(**dict.fromkeys(names) | function.keywords)
@@ -58,6 +58,20 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
         return manager_class(**arguments | config.reward_model.reward_kwargs)
     except Exception as error:
         raise ConfigError(f"Building the {name} reward manager failed:\n{user_traceback(error)}") from error
+
+
+def rules_can_validate(records: Sequence[Record], config: Config) -> bool:
+    """Beside a reward model, whether the reward function can score these rows. If so, it is the better judge."""
+    if config.reward_model.reward_manager not in REWARD_MANAGERS.built_in:
+        return False  # Such a manager is given the model's scores, and decides for itself.
+    if config.custom_reward_function.path is not None:
+        check_rows_can_be_scored(records, config)
+        return True
+    try:
+        check_rows_can_be_scored(records, config)
+    except DataError:
+        return False
+    return config.reward_model.reward_manager != "batch"
 
 
 def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str | None:

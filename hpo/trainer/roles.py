@@ -1,7 +1,8 @@
-"""The controller's side of a worker group: it plans the mini-batches and micro-batches that the workers run."""
+"""The controller's side of a worker group: it plans the mini-batches and micro-batches that each rank runs."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ from hpo.config.passes import Batching, Updates
 from hpo.models.micro_batches import plan_micro_batches, prefix_numbers
 from hpo.protocol import DataProto
 from hpo.single_controller import WorkerGroup
+from hpo.workers.model_worker import ModelTraits
 
 _INPUT_COLUMNS = ("uid", "prompt_ids", "response_ids", "response_mask")
 _LOSS_COLUMNS = ("episode_tokens", "advantages", "old_log_probs", "ref_log_prob", "values", "returns")
@@ -26,15 +28,24 @@ class Trained:
     flops: float = 0.0
 
 
+@dataclass(frozen=True)
+class _Result:
+    columns: DataProto  # In the order of the rows that were given.
+    reports: list[dict[str, Any]]  # Each rank's `meta_info`.
+    flops: float
+
+
 class Role:
     def __init__(self, workers: WorkerGroup, response_length: int) -> None:
         self.workers = workers
         self._response_length = response_length
-        self._packs_rows = all(workers.packs_rows())
+        self._traits: ModelTraits = workers.traits()
 
     def infer(self, method: str, batch: DataProto, batching: Batching) -> DataProto:
         """The columns that a worker method computes without gradients."""
-        return self._call(method, batch.select(non_tensor_batch_keys=_INPUT_COLUMNS), batching)
+        result = self._call(method, batch.select(non_tensor_batch_keys=_INPUT_COLUMNS), batching)
+        self.workers.end_phase()
+        return result.columns
 
     def train(self, batch: DataProto, updates: Updates, lr: float, runs: np.ndarray | None = None) -> Trained:
         """An optimiser step for each mini-batch of each epoch. Rows that `runs` leaves out count in the totals."""
@@ -46,14 +57,16 @@ class Role:
             for number in range(mini_batch_of.max() + 1):
                 members = mini_batch_of == number
                 data = batch[members & runs].select(non_tensor_batch_keys=_INPUT_COLUMNS + _LOSS_COLUMNS)
-                data.meta_info |= {"totals": self._totals(batch[members]), "lr": lr}
+                running_tokens = sum(int(mask.sum()) for mask in data.non_tensor_batch["response_mask"])
+                data.meta_info |= {"totals": self._totals(batch[members]), "running_tokens": running_tokens, "lr": lr}
                 result = self._call("update", data, updates.batching)
-                for name, value in result.meta_info["metrics"].items():
+                for name, value in _metrics(result.reports, updates.batching.split.size).items():
                     history[name].append(value)
-                trained.tokens += result.meta_info["tokens"]
-                trained.flops += result.meta_info["flops"]
-                if epoch == 0 and len(result):
-                    trained.outputs.append(result.select(meta_info_keys=()))
+                trained.tokens += sum(report["tokens"] for report in result.reports)
+                trained.flops += result.flops
+                if epoch == 0 and len(result.columns):
+                    trained.outputs.append(result.columns)
+        self.workers.end_phase()
         for name, values in history.items():
             trained.metrics[name] = sum(values) if name.endswith("/skipped_updates") else fmean(values)
         return trained
@@ -63,13 +76,34 @@ class Role:
         tokens = dict(zip(columns["episode"], columns["episode_tokens"].tolist(), strict=True)).values()
         return {"tokens": sum(tokens), "sequences": sum(map(bool, tokens)), "response_length": self._response_length}
 
-    def _call(self, method: str, data: DataProto, batching: Batching) -> DataProto:
-        batching = replace(batching, share_prefix=batching.share_prefix and self._packs_rows)
-        prompts, responses = data.non_tensor_batch["prompt_ids"], data.non_tensor_batch["response_ids"]
-        prefixes = prefix_numbers(data.non_tensor_batch["uid"], prompts) if batching.share_prefix else range(len(data))
-        data.non_tensor_batch["prefix"] = np.array(prefixes, dtype=np.int64)
-        data.meta_info["micro_batches"] = plan_micro_batches(
-            prefixes, [*map(len, prompts)], [*map(len, responses)], batching
-        )
-        (result,) = getattr(self.workers, method)([data])
-        return result
+    def _call(self, method: str, data: DataProto, batching: Batching) -> _Result:
+        if not self._traits.packs_rows:  # Its rows run one by one, and FSDP needs as many forward passes on each rank.
+            one_by_one = {"max_tokens": None, "max_rows": 1} if self.workers.world_size > 1 else dict[str, Any]()
+            batching = replace(batching, share_prefix=False, **one_by_one)
+        columns, sharers = data.non_tensor_batch, batching.split.size
+        prefixes = prefix_numbers(columns["uid"], columns["prompt_ids"]) if batching.share_prefix else range(len(data))
+        columns["prefix"] = np.array(prefixes, dtype=np.int64)
+        prompts, responses = ([*map(len, columns[name])] for name in ("prompt_ids", "response_ids"))
+        costs = self._traits.costs
+        plan = plan_micro_batches(prefixes, prompts, responses, batching, self.workers.world_size // sharers, costs)
+
+        parts, order, flops = [], [], 0.0
+        for micro_batches in plan:
+            part, ends = data[[*chain(*micro_batches)]], accumulate(map(len, micro_batches), initial=0)
+            part.meta_info |= {"micro_batches": [[*range(*span)] for span in pairwise(ends)], "split": batching.split}
+            parts += [part] * sharers
+            for rows in micro_batches:
+                order += rows
+                flops += sum(map(costs.of_prompt, {prefixes[row]: prompts[row] for row in rows}.values()))
+                flops += sum(costs.of_response(prompts[row], responses[row]) for row in rows)
+        results = getattr(self.workers, method)(parts)
+        joined = DataProto.concat([result.select(meta_info_keys=()) for result in results if len(result)])
+        return _Result(joined[np.argsort(order)] if len(joined) else joined, [r.meta_info for r in results], flops)
+
+
+def _metrics(reports: list[dict[str, Any]], sharers: int) -> dict[str, float]:
+    metrics = defaultdict[str, float](float, reports[0]["step"])
+    for report in reports[::sharers]:
+        for name, share in report["shares"].items():
+            metrics[name] += share
+    return metrics

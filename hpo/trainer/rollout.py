@@ -42,7 +42,15 @@ class Rollout:
             self.training_params, temperature=temperature, top_p=validation.top_p, top_k=validation.top_k
         )
 
-    async def play(self, uid: str, prompt: Prompt, params: SamplingParams, n: int, baseline: bool = False) -> Group:
+    async def play(
+        self,
+        uid: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        n: int,
+        baseline: bool = False,
+        scorer: Scorer | None = None,
+    ) -> Group:
         """A group of `n` episodes, scored if the manager takes single groups. Their noise depends on `uid`."""
         if self._config.max_model_len is not None:
             params = replace(
@@ -52,7 +60,7 @@ class Rollout:
         episodes = [Episode(prompt, self.engine, each, uid, number) for number, each in enumerate(settings)]
         samples = await asyncio.gather(*(self._play_one(uid, episode) for episode in episodes))
         group = Group(uid, samples[:n], samples[n] if baseline else None, time.perf_counter())
-        await self.scorer.score_if_group_scope(group)
+        await (scorer or self.scorer).score_if_group_scope(group)
         return group
 
     async def _play_one(self, uid: str, episode: Episode) -> Sample:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from hpo import atomic
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError
@@ -54,6 +52,6 @@ class RunState:
             # Without checkpoints, the final/ that is here may be the only copy of an earlier run's model.
             with atomic.write_folder(final, keep_old_as=final.with_name("final.earlier")) as folder:
                 self.learner.actor.workers.export(folder)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise CheckpointError(f"Cannot write {final}: {error}") from error
         return final

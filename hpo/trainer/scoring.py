@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from hpo.trainer.groups import Group, Sample, all_samples
 from hpo.workers.reward_manager import BatchRewardManager, NaiveRewardManager, PrimeRewardManager
 
 _GROUPS_AT_ONCE = 64
+ModelScores = Callable[[Sequence[Sample]], Mapping[Sample, float]]
 
 
 class _OutOfTime(BaseException):
@@ -26,12 +27,17 @@ class _OutOfTime(BaseException):
 
 
 class Scorer:
-    def __init__(self, manager: Any, config: RewardConfig, pad_token_id: int) -> None:
+    def __init__(
+        self, manager: Any, config: RewardConfig, pad_token_id: int, learned: ModelScores | None = None
+    ) -> None:
         self._manager, self._config, self._pad_token_id = manager, config, pad_token_id
         # Not inherited: a subclass may well compare rows across groups.
         self.scope = vars(type(manager)).get("scope", "batch")
         if self.scope not in ("group", "batch"):
             raise ConfigError(f"The scope of {type(manager).__name__} must be 'group' or 'batch', not {self.scope!r}.")
+        self._learned = learned
+        if learned:  # Its workers take a whole batch at once, and the actor's devices may be theirs too.
+            self.scope = "batch"
         # These only call a `RewardFunction`, which times each sample by itself.
         self._times_itself = type(manager) in (NaiveRewardManager, PrimeRewardManager, BatchRewardManager)
         self._places = asyncio.Semaphore(max(_GROUPS_AT_ONCE, config.max_concurrency))
@@ -56,10 +62,11 @@ class Scorer:
         if self.scope != "batch":
             return
         samples = all_samples(groups)
+        model_scores = self._learned(_unscored(samples)) if self._learned else None
         seconds = self._time_limit(len(samples))
         try:
             with _interrupted_after(seconds):
-                self._score(samples)
+                self._score(samples, model_scores)
         except _OutOfTime:
             raise self._timed_out(seconds) from None
 
@@ -70,11 +77,15 @@ class Scorer:
         name = type(self._manager).__name__
         return RewardError(f"The reward manager {name} timed out after {seconds:g} s (reward_model.timeout a sample).")
 
-    def _score(self, samples: Sequence[Sample]) -> None:
-        unscored = [sample for sample in samples if sample.token_scores is None and sample.error is None]
+    def _score(self, samples: Sequence[Sample], model_scores: Mapping[Sample, float] | None = None) -> None:
+        unscored = _unscored(samples)
         if not unscored:
             return
         data = padded_view(unscored, self._pad_token_id)
+        if model_scores is not None:
+            data.batch["rm_scores"] = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
+            for row, sample in enumerate(unscored):
+                data.batch["rm_scores"][row, len(sample.trajectory.response_ids) - 1] = model_scores[sample]
         takes_flag = len(inspect.signature(self._manager).parameters) > 1
         try:
             result = self._manager(data, return_dict=True) if takes_flag else self._manager(data)
@@ -108,6 +119,10 @@ class Scorer:
             sample.error = errors[row]
             if sample.error is None:
                 sample.accept(scores)
+
+
+def _unscored(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.token_scores is None and sample.error is None]
 
 
 def padded_view(samples: Sequence[Sample], pad_token_id: int) -> DataProto:

@@ -9,15 +9,15 @@ from hpo.trainer.groups import Group, all_samples
 from hpo.trainer.metrics import timed
 from hpo.trainer.reporter import Reporter
 from hpo.trainer.rollout import Rollout
-from hpo.trainer.scoring import check_error_rate
+from hpo.trainer.scoring import Scorer, check_error_rate
 from hpo.trainer.validation_metrics import validation_metrics
 
 
 class Validator:
     """Every validation uses the same noise, so that a change in the score comes from the weights."""
 
-    def __init__(self, config: Config, dataset: PromptDataset, rollout: Rollout) -> None:
-        self._dataset, self._rollout = dataset, rollout
+    def __init__(self, config: Config, dataset: PromptDataset, rollout: Rollout, scorer: Scorer) -> None:
+        self._dataset, self._rollout, self._scorer = dataset, rollout, scorer
         self._n = config.actor_rollout_ref.rollout.val_kwargs.n
         self._batch_size = config.data.val_batch_size or len(dataset)
         self._max_error_rate = config.reward_model.max_error_rate
@@ -38,7 +38,7 @@ class Validator:
         rows = range(len(self._dataset))
         for start in rows[:: self._batch_size]:
             batch = self._rollout.loop.run(self._play(rows[start : start + self._batch_size], groups))
-            self._rollout.scorer.score_if_batch_scope(batch)
+            self._scorer.score_if_batch_scope(batch)
             groups += batch
             self._check_errors(groups)
         return groups
@@ -47,7 +47,7 @@ class Validator:
         params, finished = self._rollout.validation_params, list(earlier)
 
         async def play(row: int) -> Group:
-            group = await self._rollout.play(f"val-{row}", self._dataset[row], params, self._n)
+            group = await self._rollout.play(f"val-{row}", self._dataset[row], params, self._n, scorer=self._scorer)
             finished.append(group)
             if any(sample.error for sample in group.samples):
                 self._check_errors(finished)  # A reward that always hangs must not be waited for on every row.

@@ -1,10 +1,14 @@
 """The policy that is being trained."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from hpo.algorithms.aggregation import agg_loss
@@ -12,33 +16,49 @@ from hpo.algorithms.kl import kl_penalty
 from hpo.algorithms.losses import get_policy_loss_fn, policy_loss_share
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
-from hpo.models.loading import export_model, load_tokenizer
+from hpo.errors import CheckpointError
+from hpo.models import lora
+from hpo.models.exporting import DESCRIPTION_FOLDER, describe_model, export_model
+from hpo.models.sharding import gather
 from hpo.models.token_models import PolicyModel, Rows
 from hpo.protocol import DataProto
+from hpo.seeding import derive_seed
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
-from hpo.workers.model_worker import MicroBatch
+from hpo.workers.model_worker import Load, MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
 
 _BUCKET_BYTES = 256 << 20
 
 
 class ActorWorker(TrainedWorker):
-    metric_prefix = "actor"
+    role = "actor"
     loss_metric = "actor/pg_loss"
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
         roles = config.actor_rollout_ref
-        self.module = PolicyModel(*self._load(roles.model, roles.actor.fsdp_config))
-        self._prepare_training(roles.model, roles.actor.optim, roles.actor.grad_clip)
+        super().__init__(config, layout, roles.model, roles.actor)
+        if roles.model.uses_lora and self.world_size > 1:
+            self._check_split("reference")
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
         # A loss written for verl expects numbers on both sides.
         unset = [side for side in ("clip_ratio_low", "clip_ratio_high") if roles.actor[side] is None]
         self._loss_config = replace(roles.actor, **dict.fromkeys(unset, roles.actor["clip_ratio"]))
 
+    def _build(self, load: Load, stored: torch.dtype, computed: torch.dtype) -> PolicyModel:
+        model = load(self._model_config, stored)
+        if self._model_config.uses_lora:
+            lora.add_adapter(model, self._model_config, derive_seed(self.config.trainer.seed, "lora", self.role))
+        return PolicyModel(model, computed)
+
     @register(Dispatch.DP_COMPUTE)
     def compute_log_prob(self, data: DataProto) -> DataProto:
         return self._infer(data, self._forward)
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_ref_log_prob(self, data: DataProto) -> DataProto:
+        """With LoRA, the actor is its own reference."""
+        with lora.adapter_off(self.module.model):
+            return self._infer(data, lambda rows: {"ref_log_prob": self._forward(rows)["log_probs"]})
 
     def _forward(self, rows: Rows) -> dict[str, Tensor]:
         log_probs, entropy = self.module(rows, self.config.actor_rollout_ref.rollout.temperature)
@@ -67,21 +87,64 @@ class ActorWorker(TrainedWorker):
 
     @register(execute_mode=Execute.RANK_ZERO)
     def policy(self) -> Any:
-        """The transformers model itself, for an engine in the same process to decode from."""
-        return self.module.model
+        """The transformers model, if it stays whole on the device, for an engine in this process to decode from."""
+        return self.module.model if self.world_size == 1 and not self._offload.config.param_offload else None
 
     @register(execute_mode=Execute.RANK_ZERO)
     def weight_buckets(self, max_bytes: int = _BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
-        """The weights by their transformers names, at most `max_bytes` at a time unless one alone is larger."""
+        """Whole weights by their transformers names, at most `max_bytes` at a time unless one alone is larger.
+
+        Any adapter is merged in. All ranks must iterate together, so the controller sends them `ActorWeights`.
+        """
         bucket, size = dict[str, Tensor](), 0
-        for name, parameter in self.module.model.named_parameters():
-            if bucket and size + parameter.nbytes > max_bytes:
+        for name, weight in lora.merged_weights(self.module.model, partial(gather, device=self.device)):
+            if bucket and size + weight.nbytes > max_bytes:
                 yield bucket
                 bucket, size = {}, 0
-            bucket[name] = parameter.detach()
-            size += parameter.nbytes
+            bucket[name] = weight
+            size += weight.nbytes
         yield bucket
 
     @register(Dispatch.ONE_TO_ALL)
+    def save_state(self, folder: Path, contents: list[str]) -> None:
+        super().save_state(folder, contents)
+        if "model" in contents:  # What `hpo export` needs besides the weights.
+            with _writing(folder):
+                self._save_adapter(folder)
+                if self.rank == 0:
+                    describe_model(self.module.model, self._model_config, folder / DESCRIPTION_FOLDER)
+
+    @register(Dispatch.ONE_TO_ALL)
     def export(self, folder: Path) -> None:
-        export_model(self.module.model, load_tokenizer(self.config.actor_rollout_ref.model), folder)
+        """Write the policy for transformers. With LoRA it is merged, and the adapter is in a folder beside it."""
+        weights = {
+            name: each.cpu() for bucket in self.weight_buckets() for name, each in bucket.items() if not self.rank
+        }
+        with _writing(folder):
+            self._save_adapter(folder)
+            if self.rank == 0:
+                export_model(self._model_config, weights, folder)
+
+    def _save_adapter(self, folder: Path) -> None:
+        model = self.module.model
+        weights = {name: gather(each, self.device) for name, each in lora.adapter_weights(model).items()}
+        if weights and self.rank == 0:
+            lora.save_adapter(model, weights, folder / lora.ADAPTER_FOLDER)
+
+
+@dataclass(frozen=True)
+class ActorWeights:
+    """The buckets of whichever actor is in the process that iterates. Sent to a worker, the group becomes that."""
+
+    actor: Any
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return self.actor.weight_buckets()
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot write {folder}: {error}") from error

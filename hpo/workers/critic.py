@@ -1,45 +1,49 @@
 """The value model that GAE needs."""
 
-from dataclasses import replace
+import torch
+from torch import Tensor
 
 from hpo.algorithms.losses import compute_value_loss
 from hpo.algorithms.masked import masked_mean
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.errors import ConfigError
-from hpo.models.loading import load_tokenizer
-from hpo.models.token_models import ValueModel
+from hpo.models.loading import has_score_head, load_model_config, load_tokenizer
+from hpo.models.lora import add_adapter
+from hpo.models.token_models import Rows, ValueModel
 from hpo.protocol import DataProto
+from hpo.seeding import derive_seed
 from hpo.single_controller.base.decorator import Dispatch, register
-from hpo.workers.model_worker import MicroBatch
+from hpo.workers.model_worker import Load, MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
 
 
 class CriticWorker(TrainedWorker):
-    metric_prefix = "critic"
+    role = "critic"
     loss_metric = "critic/vf_loss"
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
-        critic, policy = config.critic, config.actor_rollout_ref.model
-        model = critic.model
-        if model.path is None:
-            model = replace(
-                model,
-                path=policy.path,
-                trust_remote_code=model.trust_remote_code or policy.trust_remote_code,
-                override_config=policy.override_config | model.override_config,
-            )
-        elif load_tokenizer(model).get_vocab() != load_tokenizer(policy).get_vocab():
+        model, policy = config.critic_model, config.actor_rollout_ref.model
+        if model.path != policy.path and load_tokenizer(model).get_vocab() != load_tokenizer(policy).get_vocab():
             raise ConfigError(
                 "critic.model.path must have the actor's tokenizer, since it reads the actor's token ids."
             )
-        self.module = ValueModel(*self._load(model, critic.fsdp_config, with_head=False))
-        self._prepare_training(model, critic.optim, critic.grad_clip)
+        super().__init__(config, layout, model, config.critic)
+
+    def _build(self, load: Load, stored: torch.dtype, computed: torch.dtype) -> ValueModel:
+        settings = self._model_config
+        # A critic that starts from a reward model keeps that model's head.
+        model = load(settings, stored, "score" if has_score_head(load_model_config(settings)) else None)
+        if settings.uses_lora:
+            add_adapter(model.base_model, settings, derive_seed(self.config.trainer.seed, "lora", self.role))
+        return ValueModel(model.base_model, computed, getattr(model, "score", None))
 
     @register(Dispatch.DP_COMPUTE)
     def compute_values(self, data: DataProto) -> DataProto:
-        return self._infer(data, lambda rows: {"values": self.module(rows)})
+        return self._infer(data, self._forward)
+
+    def _forward(self, rows: Rows) -> dict[str, Tensor]:
+        return {"values": self.module(rows)}
 
     def _loss(self, micro: MicroBatch) -> MicroLoss:
         predicted, mask = self.module(micro.rows), micro.rows.mask

@@ -1,27 +1,34 @@
-"""What the actor, the reference and the critic share: a model, and running it over planned micro-batches."""
+"""What every role with a model shares: loading it onto the ranks, and running it over planned micro-batches."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hpo.algorithms.aggregation import LossTotals
-from hpo.config.layout import Layout
+from hpo.config.layout import ROLE_KEYS, Layout, SequenceSplit
+from hpo.config.model_traits import split_obstacle
 from hpo.config.schema import Config
-from hpo.config.worker_schema import DTYPES, FSDPConfig, ModelConfig
-from hpo.models.loading import is_packed, load_model
+from hpo.config.worker_schema import DTYPES, FSDPConfig, ModelSource
+from hpo.errors import ConfigError
+from hpo.models.flops import CostModel
+from hpo.models.loading import Head, is_packed, load_model, load_skeleton, own_device
+from hpo.models.offload import Offload
+from hpo.models.process_groups import join_world
+from hpo.models.sharding import fill_shards, reshard, shard
 from hpo.models.token_models import Rows, TokenModel
 from hpo.protocol import DataProto, pad_rows, unpad_rows
 from hpo.single_controller.base import Worker
-from hpo.single_controller.base.decorator import Dispatch, register
+from hpo.single_controller.base.decorator import Dispatch, Execute, register
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    places: list[int]  # Of its rows, in the batch that the worker was given.
+    places: list[int]  # Of its rows, in the batch that the worker was given. A filler has none.
     data: DataProto
     rows: Rows
 
@@ -36,48 +43,87 @@ class MicroBatch:
 class TokenColumns:
     """Gathers each micro-batch's padded results into ragged columns, in the order of the batch."""
 
-    def __init__(self, data: DataProto) -> None:
+    def __init__(self, data: DataProto, rank: int) -> None:
         self._size = len(data)
+        self._reports = rank % data.meta_info["split"].size == 0  # The ranks that share rows have the same results.
         self.columns: dict[str, np.ndarray] = {}
 
     def add(self, micro: MicroBatch, results: dict[str, Tensor]) -> None:
-        for name, values in results.items():
+        for name, values in results.items() if self._reports and micro.places else ():
             column = self.columns.setdefault(name, np.empty(self._size, dtype=object))
             column[micro.places] = unpad_rows(values, map(len, micro.rows.responses))
 
 
-class ModelWorker(Worker):
-    """Its methods take ragged rows, with the controller's plan in `meta_info["micro_batches"]`."""
+@dataclass(frozen=True)
+class ModelTraits:
+    """What the controller's planning needs to know."""
 
-    module: TokenModel
+    packs_rows: bool
+    costs: CostModel
 
-    def __init__(self, config: Config, layout: Layout) -> None:
-        self.config = config
-        self.layout = layout
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if layout.device == "cuda" else torch.device("cpu")
-        )
+
+class Load(Protocol):
+    def __call__(self, model: ModelSource, dtype: torch.dtype, head: Head = ...) -> Any: ...
+
+
+class ModelWorker(Worker, ABC):
+    """Its methods take ragged rows, with the controller's plan in `meta_info["micro_batches"]` and `["split"]`."""
+
+    def __init__(self, config: Config, layout: Layout, role: str, precision: FSDPConfig) -> None:
+        self.config, self.layout = config, layout
+        self.device = own_device(layout.device)
+        stored, computed = (getattr(torch, n) for n in (DTYPES[precision.model_dtype], layout.compute_dtype(precision)))
+        if self.world_size == 1:
+            self.module = self._build(load_model, stored, computed).to(self.device)
+        else:
+            join_world(self.device, config.actor_rollout_ref.nccl_timeout)
+            self.module = self._build(load_skeleton, stored, computed)
+            self._check_split(role)
+            shard(self.module, precision, self.device)
+            fill_shards(self.module, self._build(load_model, stored, computed) if self.rank == 0 else None, self.device)
+        if self.device.type == "cpu" or (precision.offload_policy and self.world_size > 1):
+            precision = replace(precision, param_offload=False, optimizer_offload=False)  # They are on the host anyway.
+        self._offload = Offload(self.module, precision, self.device)
+        self._offload.park()
+
+    @abstractmethod
+    def _build(self, load: Load, stored: torch.dtype, computed: torch.dtype) -> TokenModel:
+        """The role's module, around the model that `load` gives."""
+
+    def _check_split(self, role: str) -> None:
+        placement, model = self.layout.roles.get(role), self.module.model
+        if placement and placement.split.size > 1:
+            traits = model.config.to_dict() | {"trust_remote_code": not is_packed(model)}
+            if problem := split_obstacle(traits, placement.split.ulysses, ROLE_KEYS[role]):
+                raise ConfigError(problem)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def traits(self) -> ModelTraits:
+        return ModelTraits(is_packed(self.module.model), CostModel.of(self.module.model))
 
     @register(Dispatch.ONE_TO_ALL)
-    def packs_rows(self) -> bool:
-        return is_packed(self.module.model)
-
-    def _load(self, model: ModelConfig, precision: FSDPConfig, with_head: bool = True) -> tuple[Any, torch.dtype]:
-        """The model, and the type to compute in."""
-        stored = getattr(torch, DTYPES[precision.model_dtype])
-        return load_model(model, stored, self.device, with_head), getattr(torch, self.layout.compute_dtype(precision))
+    def end_phase(self) -> None:
+        """Leave the device to the other roles, as far as the offload keys ask for it."""
+        self._offload.park()
 
     def _micro_batches(self, data: DataProto) -> Iterator[MicroBatch]:
+        split: SequenceSplit = data.meta_info["split"]
         for places in data.meta_info["micro_batches"]:
             part = data[places]
             columns = part.non_tensor_batch
-            mask = pad_rows(columns["response_mask"]).to(self.device, torch.bool)
-            rows = Rows(list(columns["prompt_ids"]), list(columns["response_ids"]), list(columns["prefix"]), mask)
-            yield MicroBatch(places, part, rows)
+            if places:
+                mask = pad_rows(columns["response_mask"]).to(self.device, torch.bool)
+                rows = Rows(list(columns["prompt_ids"]), list(columns["response_ids"]), list(columns["prefix"]), mask)
+            else:  # The other ranks need this one's shards of each layer, so it runs one untrained token.
+                token = [np.zeros(1, dtype=np.int64)]
+                rows = Rows(token, token, [0], torch.zeros(1, 1, dtype=torch.bool, device=self.device))
+            yield MicroBatch(places, part, replace(rows, split=split))
 
     @torch.no_grad()
     def _infer(self, data: DataProto, forward: Callable[[Rows], dict[str, Tensor]]) -> DataProto:
-        results = TokenColumns(data)
+        self._offload.fetch_weights()
+        results = TokenColumns(data, self.rank)
         for micro in self._micro_batches(data):
             results.add(micro, forward(micro.rows))
+        reshard(self.module)
         return DataProto(non_tensor_batch=results.columns)

@@ -1,24 +1,26 @@
 """What the actor and the critic share: an optimiser step over micro-batches, and the state that a resume needs."""
 
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
-from hpo.config.worker_schema import ModelConfig, OptimizerConfig
-from hpo.errors import CheckpointError
-from hpo.models.flops import FlopCounter, peak_flop_rate
+from hpo.config.layout import Layout
+from hpo.config.schema import Config
+from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
+from hpo.models.flops import peak_flop_rate
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
+from hpo.models.sharding import local, total_norm
+from hpo.models.token_models import Rows
+from hpo.models.training_state import TrainingState
 from hpo.protocol import DataProto
 from hpo.single_controller.base.decorator import Dispatch, register
 from hpo.workers.model_worker import MicroBatch, ModelWorker, TokenColumns
-
-_MODEL_FILE, _OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,26 @@ class MicroLoss:
     columns: dict[str, Tensor] = field(default_factory=dict)
 
 
-class TrainedWorker(ModelWorker, ABC):
-    metric_prefix: str
+class TrainedWorker(ModelWorker):
+    role: str
     loss_metric: str
 
-    def _prepare_training(self, model: ModelConfig, optim: OptimizerConfig, grad_clip: float) -> None:
+    def __init__(self, config: Config, layout: Layout, model: ModelConfig, own: ActorConfig | CriticConfig) -> None:
+        self._model_config, self._grad_clip = model, own.grad_clip
+        super().__init__(config, layout, self.role, own.fsdp_config)
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
         else:
             recompute_norms(self.module.model)
-        self.parameters = dict(self.module.named_parameters())  # A tied weight is in it once.
-        betas = optim.betas[0], optim.betas[1]
-        self.optimizer = torch.optim.AdamW(
-            self.parameters.values(), lr=optim.lr, betas=betas, weight_decay=optim.weight_decay, fused=True
+        self.parameters = [weight for weight in self.module.parameters() if weight.requires_grad]
+        betas = own.optim.betas[0], own.optim.betas[1]
+        self.optimizer = self._offload.optimizer = torch.optim.AdamW(
+            self.parameters, lr=own.optim.lr, betas=betas, weight_decay=own.optim.weight_decay, fused=True
         )
-        self._grad_clip = grad_clip
-        self._flops = FlopCounter(self.module.model)
+
+    @abstractmethod
+    def _forward(self, rows: Rows) -> dict[str, Tensor]:
+        """What the model gives for each token."""
 
     @abstractmethod
     def _loss(self, micro: MicroBatch) -> MicroLoss:
@@ -52,44 +58,54 @@ class TrainedWorker(ModelWorker, ABC):
 
     @register(Dispatch.DP_COMPUTE)
     def update(self, data: DataProto) -> DataProto:
-        """One optimiser step on a mini-batch, which may have no rows left to run."""
-        result = self.accumulate_gradients(data)
-        result.meta_info["metrics"] |= self._step(data.meta_info["lr"])
+        """One optimiser step on this rank's rows of a mini-batch, which may be none.
+
+        In the result's `meta_info`, `shares` add up over the data-parallel ranks, `tokens` over all ranks, and `step`
+        is the same on each.
+        """
+        self._offload.fetch_weights()
+        result = self._accumulate_gradients(data)
+        result.meta_info["step"] = self._step(data.meta_info["lr"])
         return result
 
-    def accumulate_gradients(self, data: DataProto) -> DataProto:
-        columns, metrics = TokenColumns(data), defaultdict[str, float](float)
-        metrics[self.loss_metric] = 0.0  # What it is when no row runs.
-        trained_tokens = sum(int(mask.sum()) for mask in data.non_tensor_batch["response_mask"])
-        tokens_before, flops = self.module.tokens_computed, 0.0
-        for micro in self._micro_batches(data):
+    def _accumulate_gradients(self, data: DataProto) -> DataProto:
+        columns, shares = TokenColumns(data, self.rank), defaultdict[str, float](float)
+        shares[self.loss_metric] = 0.0  # What it is when no row runs.
+        tokens_before = self.module.tokens_computed
+        for number, micro in enumerate(self._micro_batches(data), 1):
+            if isinstance(self.module, FSDPModule):  # With hybrid sharding, the copies meet once a mini-batch.
+                self.module.set_requires_all_reduce(number == len(data.meta_info["micro_batches"]))
+            if not micro.places:
+                torch.stack(list(self._forward(micro.rows).values())).mul(0).sum().backward()
+                continue
             result = self._loss(micro)
-            result.loss.backward()
-            weight = int(micro.rows.mask.sum()) / max(trained_tokens, 1)
+            (result.loss * self.world_size).backward()  # FSDP averages the ranks' gradients, and these are shares.
+            weight = int(micro.rows.mask.sum()) / max(data.meta_info["running_tokens"], 1)
             for name, value in result.shares.items():
-                metrics[name] += value
+                shares[name] += value
             for name, value in result.means.items():
-                metrics[name] += float(value) * weight
+                shares[name] += float(value) * weight
             columns.add(micro, result.columns)
-            flops += self._flops.count(micro.rows)
-        work = {"tokens": self.module.tokens_computed - tokens_before, "flops": flops}
-        return DataProto(non_tensor_batch=columns.columns, meta_info={"metrics": dict(metrics), **work})
+        work = {"shares": dict(shares), "tokens": self.module.tokens_computed - tokens_before}
+        return DataProto(non_tensor_batch=columns.columns, meta_info=work)
 
+    @torch.no_grad()
     def _step(self, lr: float) -> dict[str, float]:
-        for parameter in self.parameters.values():
+        gradients = []
+        for parameter in self.parameters:
             # AdamW passes over a missing gradient, so skipping rows would otherwise stop momentum and weight decay.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._grad_clip)
-        finite = bool(norm.isfinite())
-        if finite:
+            gradients.append(parameter.grad)
+        norm = total_norm(gradients, self.device)
+        if finite := math.isfinite(norm):
+            for gradient in gradients if norm > self._grad_clip else ():
+                local(gradient).mul_(self._grad_clip / norm)
+            self._offload.fetch_optimizer()  # Only now, when the activations are gone.
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return {
-            f"{self.metric_prefix}/grad_norm": norm.item(),
-            f"{self.metric_prefix}/skipped_updates": float(not finite),
-        }
+        return {f"{self.role}/grad_norm": norm, f"{self.role}/skipped_updates": float(not finite)}
 
     @register(Dispatch.ONE_TO_ALL)
     def peak_flop_rate(self) -> float:
@@ -97,54 +113,10 @@ class TrainedWorker(ModelWorker, ABC):
 
     @register(Dispatch.ONE_TO_ALL)
     def save_state(self, folder: Path, contents: list[str]) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        files: dict[str, dict[str, Tensor]] = {}
-        if "model" in contents:
-            files[_MODEL_FILE] = dict(self._persistent())
-        if "optimizer" in contents:
-            files[_OPTIMIZER_FILE] = {
-                f"{name}/{part}": tensor
-                for name, parameter in self.parameters.items()
-                for part, tensor in self.optimizer.state.get(parameter, {}).items()
-            }
-        for name, tensors in files.items():
-            try:
-                save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, folder / name)
-            except SafetensorError as error:
-                raise CheckpointError(f"Cannot write {folder / name}: {error}") from error
+        TrainingState(self.module, self.optimizer).save(folder, contents)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_state(self, folder: Path, with_optimizer: bool) -> None:
-        try:
-            self._load_weights(folder / _MODEL_FILE)
-            if with_optimizer:
-                self._load_optimizer(folder / _OPTIMIZER_FILE)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Cannot read {folder}: {error}") from error
-
-    def _persistent(self) -> dict[str, Tensor]:
-        stored = self.module.state_dict().keys()
-        return {**self.parameters, **{name: buffer for name, buffer in self.module.named_buffers() if name in stored}}
-
-    @torch.no_grad()
-    def _load_weights(self, path: Path) -> None:
-        tensors = self._persistent()
-        with safe_open(path, "pt") as file:
-            stored = {(name, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
-            if differing := stored ^ {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}:
-                raise CheckpointError(
-                    f"{path} is of another model than the configured one: {min(differing)[0]} differs."
-                )
-            for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
-
-    def _load_optimizer(self, path: Path) -> None:
-        """The moments and step counts. The rates stay as they are configured now."""
-        numbers = {name: number for number, name in enumerate(self.parameters)}
-        state = defaultdict[int, dict[str, Tensor]](dict)
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                name, _, part = key.rpartition("/")
-                # A copy, so that nothing stays mapped to a file that pruning will remove.
-                state[numbers[name]][part] = file.get_tensor(key).to(self.device, copy=True)
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})
+        self._offload.fetch_weights()
+        TrainingState(self.module, self.optimizer).load(folder, with_optimizer)
+        self._offload.park()

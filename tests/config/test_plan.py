@@ -123,7 +123,7 @@ def test_log_prob_passes_follow_the_actor_unless_set(overrides, update, referenc
     [
         (f"{ACTOR}.use_dynamic_bsz=false", "ppo_micro_batch_size_per_gpu must be set"),
         (f"{ACTOR}.ring_attention_size=2", "does not divide"),
-        ("trainer.n_gpus_per_node=2", "runs one worker"),
+        ("trainer.nnodes=2", "trainer.nnodes=2 needs a Ray cluster"),
         (f"{ROLLOUT}.name=vllm", "no vllm engine"),
         (f"{MODEL}.path=./absent", "not a folder with a config.json"),
         ("custom_reward_function.path=absent.py", "absent.py does not exist"),

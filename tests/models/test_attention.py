@@ -13,6 +13,7 @@ from hpo.models import attention_blocks, attention_varlen
 from hpo.models.attention_blocks import BlockAttention, blocks_of
 from hpo.models.attention_varlen import VarlenAttention, check_kernel, flash_attn_kernel, sdpa_kernel, torch_kernel
 from hpo.models.packing import pack
+from hpo.models.ring import deal_segments
 from tests.support.plain import needs_gpu
 
 CPU = torch.device("cpu")
@@ -29,9 +30,8 @@ def pack_shapes(shapes):
 def dense_mask(packed, window):
     size = len(packed.input_ids)
     allowed = torch.zeros(size, size, dtype=torch.bool)
-    for group in packed.groups:
-        for span in (group.prompt, *group.responses):
-            allowed[span.start : span.stop, [*group.prompt, *span]] = True
+    for segment in packed.segments:
+        allowed[segment.own.start : segment.own.stop, [*segment.prompt, *segment.own]] = True
     distance = packed.position_ids[:, None] - packed.position_ids
     return allowed & (distance >= 0) & (distance < (window or size))
 
@@ -42,7 +42,7 @@ def dense_attention(q, k, v, mask, scale):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
 
-@pytest.mark.parametrize("form", [BlockAttention, lambda groups: VarlenAttention(groups, CPU)])
+@pytest.mark.parametrize("form", [BlockAttention, lambda segments: VarlenAttention(segments, CPU)])
 @given(shapes=group_shapes, window=st.none() | st.integers(1, 16))
 def test_outputs_and_gradients_equal_a_dense_mask(form, shapes, window):
     packed, generator = pack_shapes(shapes), torch.Generator().manual_seed(0)
@@ -53,21 +53,48 @@ def test_outputs_and_gradients_equal_a_dense_mask(form, shapes, window):
     with pytest.MonkeyPatch.context() as patch:
         for module in (attention_blocks, attention_varlen):
             patch.setattr(module, "_TILE", 5)
-        got = form(packed.groups)(q, k, v, 0.3, window, 0)
+        got = form(packed.segments)(q, k, v, 0.3, window, 0)
     want = dense_attention(q, k, v, dense_mask(packed, window), 0.3)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (got, want)))
 
 
+@pytest.mark.parametrize("form", [BlockAttention, lambda segments: VarlenAttention(segments, CPU)])
+@given(shapes=group_shapes, window=st.none() | st.integers(1, 16), ranks=st.integers(2, 4))
+def test_the_rings_pieces_add_up_to_a_dense_mask(form, shapes, window, ranks):
+    packed, generator = pack_shapes(shapes), torch.Generator().manual_seed(0)
+    q, k, v, upstream = (
+        torch.randn(len(packed.input_ids), heads, 8, dtype=torch.float64, generator=generator, requires_grad=True)
+        for heads in (4, 2, 2, 4)
+    )
+    dealt = deal_segments(packed.segments, ranks)
+    places = [[place for piece in pieces for place in piece.own[-len(piece.queries) :]] for pieces in dealt]
+    assert max(map(len, places)) - min(map(len, places)) <= 1
+    parts = [form(pieces)(q[own], k, v, 0.3, window, 0) for pieces, own in zip(dealt, places, strict=True) if own]
+    got = torch.cat(parts)[np.argsort(np.concatenate(places))]
+    want = dense_attention(q, k, v, dense_mask(packed, window), 0.3)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (got, want)))
+
+
+def test_the_rings_ranks_get_equal_causal_work():
+    packed = pack_shapes([(8192, [4000, 100, 900]), (77, [3000])])
+    pairs = [
+        sum(int((packed.position_ids[piece.own[-len(piece.queries) :]] + 1).sum()) for piece in pieces)
+        for pieces in deal_segments(packed.segments, 4)
+    ]
+    assert max(pairs) < 1.005 * min(pairs)
+
+
 @pytest.mark.parametrize(("window", "slack"), [(None, 1.001), (2048, 1.3)])
 def test_blocks_cover_little_more_than_the_real_pairs(window, slack):
     prompt, response = 16384, 1024
-    (group,) = pack_shapes([(prompt, [response] * 8)]).groups
+    segments = pack_shapes([(prompt, [response] * 8)]).segments
     positions = np.concatenate([np.arange(prompt), *[prompt + np.arange(response)] * 8])
     real = np.minimum(positions + 1, window or np.inf).sum()
     covered = sum(
         (b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) / (2 if b.causal else 1)
-        for b in blocks_of(group, window)
+        for b in blocks_of(segments, window)
     )
     assert real / 1.001 <= covered <= real * slack
 
@@ -111,7 +138,7 @@ def test_the_fused_kernels_get_arguments_that_mean_the_right_thing(monkeypatch):
 def test_torchs_own_kernel_accepts_the_call():
     meta = torch.device("meta")  # Runs torch's checks of arguments and shapes, with no GPU.
     q, k, v = (torch.empty(20, heads, 64, device=meta, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
-    VarlenAttention(pack_shapes([(9, [4, 7])]).groups, meta, torch_kernel)(q, k, v, 0.125, 5, 0).sum().backward()
+    VarlenAttention(pack_shapes([(9, [4, 7])]).segments, meta, torch_kernel)(q, k, v, 0.125, 5, 0).sum().backward()
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
 
 
@@ -126,9 +153,9 @@ def test_a_kernel_with_the_wrong_alignment_is_caught():
 @needs_gpu
 @pytest.mark.parametrize("window", [None, 100])
 def test_the_best_gpu_kernel_equals_sdpa(window):
-    groups, device = pack_shapes([(700, [130, 1, 300]), (3, [40])]).groups, torch.device("cuda")
+    segments, device = pack_shapes([(700, [130, 1, 300]), (3, [40])]).segments, torch.device("cuda")
     q, k, v = (torch.randn(1174, h, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for h in (4, 2, 2))
-    got, want = (VarlenAttention(groups, device, kernel)(q, k, v, 0.125, window, 0) for kernel in (None, sdpa_kernel))
+    got, want = (VarlenAttention(segments, device, kernel)(q, k, v, 0.125, window, 0) for kernel in (None, sdpa_kernel))
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
     torch.testing.assert_close(
         *(torch.autograd.grad(x, (q, k, v), q.detach()) for x in (got, want)), atol=0.15, rtol=0.05

@@ -1,12 +1,15 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpo.config.passes import Batching
+from hpo.models.flops import CostModel
 from hpo.models.micro_batches import plan_micro_batches, prefix_numbers
 from hpo.models.packing import pack
 
+TOKENS = CostModel(token=1)
 groups = st.lists(
     st.tuples(st.integers(1, 40), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=6
 )
@@ -16,26 +19,67 @@ def flatten(shapes):
     return zip(*[(number, prompt, n) for number, (prompt, lengths) in enumerate(shapes) for n in lengths], strict=True)
 
 
-@given(shapes=groups, budget=st.integers(1, 200), shared=st.booleans())
-def test_the_plan_keeps_its_invariants(shapes, budget, shared):
+@given(shapes=groups, budget=st.integers(1, 200), shared=st.booleans(), ranks=st.integers(1, 5))
+def test_the_plan_keeps_its_invariants(shapes, budget, shared, ranks):
     prefixes, prompts, responses = flatten(shapes)
-    plan = plan_micro_batches(prefixes, prompts, responses, Batching(shared, budget))
+    by_rank = plan_micro_batches(prefixes, prompts, responses, Batching(shared, budget), ranks, CostModel(9, 3, 1))
+    assert len(by_rank) == ranks and len({len(own) for own in by_rank}) == 1
+    plan = [rows for own in by_rank for rows in own]
     assert sorted(row for rows in plan for row in rows) == list(range(len(prefixes)))
     for rows in plan:
         prompt_tokens = {prefixes[row] if shared else row: prompts[row] for row in rows}
         assert len(rows) == 1 or sum(prompt_tokens.values()) + sum(responses[row] for row in rows) <= budget
     for number, (prompt, lengths) in enumerate(shapes):
-        if shared and prompt + sum(lengths) <= budget:
+        if ranks == 1 and shared and prompt + sum(lengths) <= budget:
             assert sum(any(prefixes[row] == number for row in rows) for rows in plan) == 1
 
 
 def test_a_long_group_is_split_as_little_as_the_budget_allows():
-    plan = plan_micro_batches([0] * 8, [65536] * 8, [4096] * 8, Batching(True, 90112))
+    (plan,) = plan_micro_batches([0] * 8, [65536] * 8, [4096] * 8, Batching(True, 90112))
     assert sum(65536 + 4096 * len(rows) for rows in plan) == 163_840
 
 
-def test_a_fixed_size_counts_rows():
-    assert plan_micro_batches(range(5), [9] * 5, [9] * 5, Batching(False, max_rows=2)) == [[0, 1], [2, 3], [4]]
+@pytest.mark.parametrize(("ranks", "sizes"), [(1, [[2, 2, 1]]), (2, [[2, 1], [1, 1]]), (6, [[1]] * 5 + [[0]])])
+def test_a_fixed_size_counts_rows(ranks, sizes):
+    plan = plan_micro_batches(range(5), [9] * 5, [9] * 5, Batching(False, max_rows=2), ranks)
+    assert [[len(rows) for rows in own] for own in plan] == sizes
+
+
+def rows_by_rank(shapes, ranks, costs=TOKENS):
+    plan = plan_micro_batches(*flatten(shapes), Batching(True, 10**6), ranks, costs)
+    return [[row for rows in own for row in rows] for own in plan]
+
+
+def test_ranks_are_balanced_by_cost_with_attentions_quadratic_term():
+    shapes = [(1, [4000]), *[(1, [1000])] * 12]
+    assert sorted(map(len, rows_by_rank(shapes, 2))) == [5, 8]
+    assert sorted(map(len, rows_by_rank(shapes, 2, CostModel(token=100, pair=1)))) == [1, 12]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "ranks", "sizes"),
+    [
+        ([(10, [100] * 4), (10, [104] * 4)], 2, [4, 4]),  # Near enough.
+        ([(10, [100] * 8)], 3, [2, 3, 3]),
+        ([(10, [100] * 4)] * 3, 2, [6, 6]),
+        ([(10_000, [100] * 4)] * 3, 2, [4, 8]),  # The prompt would cost more than the rows that move.
+        ([(1000, [100] * 2)] * 3, 4, [0, 2, 2, 2]),  # Splitting one group leaves the others as slow as they were.
+    ],
+)
+def test_a_group_is_split_over_ranks_only_where_that_saves_time(shapes, ranks, sizes):
+    assert sorted(map(len, rows_by_rank(shapes, ranks))) == sizes
+
+
+def test_many_ranks_get_nearly_equal_work():
+    random, costs = np.random.default_rng(0), CostModel(1000, 200, 1)
+    shapes = [(int(random.integers(100, 2000)), random.integers(1, 8000, 16).tolist()) for _ in range(512)]
+    prefixes, prompts, responses = flatten(shapes)
+    work = [
+        sum(costs.of_prompt(p) for _, p in {(prefixes[row], prompts[row]) for row in rows})
+        + sum(costs.of_response(prompts[row], responses[row]) for row in rows)
+        for rows in rows_by_rank(shapes, 256, costs)
+    ]
+    assert max(work) < 1.1 * np.mean(work)
 
 
 def test_rows_share_a_prefix_when_group_and_tokens_are_the_same():

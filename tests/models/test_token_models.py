@@ -7,15 +7,16 @@ import torch
 from hpo.config.model_traits import PACKABLE_FAMILIES
 from hpo.config.worker_schema import ModelConfig
 from hpo.errors import ConfigError
-from hpo.models import token_models
+from hpo.models import sequence_parallel
 from hpo.models.attention_varlen import VarlenAttention
+from hpo.models.exporting import export_model
 from hpo.models.loading import (
     enable_gradient_checkpointing,
     end_token_ids,
-    export_model,
     is_packed,
     load_model,
     recompute_norms,
+    stored_tensors,
 )
 from hpo.models.token_models import PolicyModel, Rows, ValueModel
 from hpo.protocol import pad_rows
@@ -38,7 +39,7 @@ def make_rows(groups=((13, [9, 1, 4]), (1, [3]), (8, [2, 11])), shared=True, dev
 
 
 def policy(folder, dtype=torch.float32, device=CPU, **settings):
-    return PolicyModel(load_model(ModelConfig(path=str(folder), **settings), torch.float32, device), dtype)
+    return PolicyModel(load_model(ModelConfig(path=str(folder), **settings), torch.float32).to(device), dtype)
 
 
 def results(model, outputs, rows):
@@ -72,7 +73,7 @@ def test_the_fast_path_equals_transformers_on_padded_rows(model_folder, name, sh
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "mistral"])
 def test_the_gpu_layout_of_attention_equals_transformers(model_folder, name, monkeypatch):
-    monkeypatch.setattr(token_models, "packed_attention", VarlenAttention)
+    monkeypatch.setattr(sequence_parallel, "packed_attention", VarlenAttention)
     assert_matches_transformers(policy(model_folder(name)), load_plain(model_folder(name)), make_rows())
 
 
@@ -120,7 +121,7 @@ def test_recomputing_keeps_less_for_the_backward_pass(model_folder, recompute, s
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_values_are_those_of_the_state_before_each_token(model_folder, name):
-    critic = ValueModel(load_model(ModelConfig(path=str(model_folder(name))), torch.float32, CPU, False), torch.float32)
+    critic = ValueModel(load_model(ModelConfig(path=str(model_folder(name))), torch.float32, None), torch.float32)
     torch.nn.init.normal_(critic.value_head.weight)
     rows, plain = make_rows(), load_plain(model_folder(name)).base_model
     want = [
@@ -131,11 +132,13 @@ def test_values_are_those_of_the_state_before_each_token(model_folder, name):
 
 
 @pytest.mark.parametrize("spelling", ["type", "rope_type"])
-def test_yarn_reaches_the_model_and_its_export(model_folder, tokenizer, tmp_path, spelling):
+def test_yarn_reaches_the_model_and_its_export(model_folder, tmp_path, spelling):
     yarn = {spelling: "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     overrides = {"rope_scaling": yarn, "max_position_embeddings": 4096, "rope_theta": 500.0}
     fast, rows = policy(model_folder("qwen3"), override_config=overrides), make_rows()
-    export_model(fast.model, tokenizer, tmp_path)
+    export_model(
+        ModelConfig(str(model_folder("qwen3")), override_config=overrides), stored_tensors(fast.model), tmp_path
+    )
     rope = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
     assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("yarn", 4.0, 500.0)
     assert is_packed(fast.model)
@@ -162,6 +165,6 @@ def test_missing_weights_are_refused_and_not_drawn_at_random(model_folder):
 def test_the_generation_config_adds_end_tokens_and_survives_export(tokenizer, tmp_path):
     folder = tiny.save_model("llama", tokenizer, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9], "temperature": 0.6}')
-    export_model(policy(folder).model, tokenizer, tmp_path / "out")
+    export_model(ModelConfig(str(folder)), stored_tensors(policy(folder).model), tmp_path / "out")
     for each in (folder, tmp_path / "out"):
         assert end_token_ids(ModelConfig(path=str(each)), tokenizer) == {7, 9, tiny.END}

@@ -2,7 +2,13 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BertTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -49,9 +55,10 @@ PLAIN_MODELS = {
 MODELS = PACKED_MODELS | PLAIN_MODELS
 
 
-def make_tokenizer(template=CHATML, adds_bos=False):
+def make_tokenizer(template=CHATML, adds_bos=False, reverse=False):
     """Every byte is a token, and so is `ab`. The pad token is the end token."""
-    vocabulary = {symbol: number for number, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse), "ab"]
+    vocabulary = {symbol: number for number, symbol in enumerate(symbols)}
     core = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -62,9 +69,22 @@ def make_tokenizer(template=CHATML, adds_bos=False):
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
 
 
-def save_model(name, tokenizer, folder):
+def save_model(name, tokenizer, folder, loader=AutoModelForCausalLM, **changes):
     family, settings = MODELS[name]
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SIZES | settings)).save_pretrained(folder)
+    loader.from_config(AutoConfig.for_model(family, **_SIZES | settings | changes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_reward_model(name, tokenizer, folder, loader=AutoModelForSequenceClassification):
+    return save_model(name, tokenizer, folder, loader, num_labels=1)
+
+
+def save_encoder_reward_model(folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "comes", "after", "a", "b", "banana"]
+    BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("bert", **_SIZES | {"num_labels": 1, "pad_token_id": 0})
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     return folder

@@ -4,25 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from hpo.config.layout import resolve_layout
-from hpo.config.passes import resolve_passes
 from hpo.protocol import object_column, pad_rows
-from hpo.single_controller import InlineWorkerGroup
-from hpo.trainer.advantages import Advantages
-from hpo.trainer.batch import build_batch
 from hpo.trainer.groups import Group
-from hpo.trainer.learner import Learner
 from hpo.trainer.ppo import core_algos
-from hpo.trainer.roles import Role
-from hpo.workers.actor import ActorWorker
-from hpo.workers.critic import CriticWorker
-from hpo.workers.reference import ReferenceWorker
 from tests.support import scripted
 from tests.support.plain import assert_same_gradient, gradient, load_plain, plain_log_probs, relative_error
-from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
+from tests.support.runs import ACTOR, MODEL, ROLLOUT
+from tests.support.steps import ALL_TERMS, GAE, Step, make_groups, multi_row_groups
 
 MODES = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
-ALL_TERMS = [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.3", f"{ACTOR}.entropy_coeff=0.1"]
 LAYOUTS = [
     [f"{MODEL}.share_prefix=false"],
     [f"{ACTOR}.ppo_max_token_len_per_gpu=22"],
@@ -37,76 +27,6 @@ def verl_style_loss(old_log_prob, log_prob, advantages, response_mask, loss_agg_
     assert config.clip_ratio_low == config.clip_ratio_high == 0.2
     losses = -advantages * (log_prob - old_log_prob).exp()
     return core_algos.agg_loss(losses, response_mask, loss_agg_mode, **config.global_batch_info), {"actor/own": 2.0}
-
-
-def make_groups(scores=([1, 0, 0.5], [1, 1, 1], [0, 2, 0])):
-    random = np.random.default_rng(0)
-    shapes = [(12, [1, 9, 4]), (5, [3, 3, 7]), (9, [8, 2, 5])]
-    groups = [
-        scripted.group(
-            str(number), random.integers(256, size=prompt), [random.integers(256, size=n) for n in lengths], each
-        )
-        for number, ((prompt, lengths), each) in enumerate(zip(shapes, scores, strict=True))
-    ]
-    for group in groups:
-        group.baseline = scripted.sample(group.uid, [([1], [1])], 0.25)
-    return groups
-
-
-def multi_row_groups():
-    """Episodes with an observation in the middle, and with a context that starts over."""
-    observed = scripted.sample("a", [([1, 2, 3], [4, 5]), ([1, 2, 3, 4, 5, 6, 7], [8])], 1)
-    restarted = scripted.sample("a", [([1, 2, 3], [9]), ([20, 21], [22, 23, 24, 25])], 0)
-    return [Group("a", [observed, restarted, scripted.sample("a", [([1, 2, 3], [30, 31])], 3)])]
-
-
-class Step:
-    """One step's learning on hand-made groups."""
-
-    def __init__(self, folder, *overrides, groups=None, step=1):
-        base = [
-            "data.train_batch_size=3",
-            "data.max_prompt_length=12",
-            "data.max_response_length=10",
-            "trainer.device=cpu",
-        ]
-        self.config = config = quick_config(
-            [f"{MODEL}.path={folder}", "algorithm.adv_estimator=grpo", *base, *overrides]
-        )
-        layout = resolve_layout(config)
-        wanted = {ActorWorker: True, ReferenceWorker: config.needs_reference, CriticWorker: config.needs_critic}
-        roles = [Role(InlineWorkerGroup(cls, config, layout), 10) if needed else None for cls, needed in wanted.items()]
-        self.learner = Learner(config, resolve_passes(config, layout), 10, *roles, Advantages(config))
-        self.actor, self.reference, self.critic = (role and role.workers.worker for role in roles)
-        generator = torch.Generator().manual_seed(0)
-        for worker in (self.reference, self.critic):  # So that KL and values are not trivially zero.
-            for parameter in worker.module.parameters() if worker else ():
-                parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
-        self.gradients = {"actor": [], "critic": []}
-        for worker in filter(None, (self.actor, self.critic)):
-            self._record_gradients(worker)
-        self.learn(groups or make_groups(), step)
-
-    def _record_gradients(self, worker):
-        take_step = worker._step
-
-        def recording(lr):
-            parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in worker.module.parameters()]
-            self.gradients[worker.metric_prefix].append(torch.cat([part.double().flatten() for part in parts]))
-            return take_step(lr)
-
-        worker._step = recording
-
-    def learn(self, groups, step):
-        self.batch, self.metrics = build_batch(groups), {}
-        for phase in (self.learner.score, self.learner.estimate_advantages, self.learner.update):
-            phase(self.batch, step, self.metrics)
-
-    def gradient(self, role="actor"):
-        return torch.cat(self.gradients[role])
-
-    def weights(self):
-        return torch.nn.utils.parameters_to_vector(self.actor.module.parameters()).detach().clone()
 
 
 def aggregate_by_hand(losses, mask, episodes, mode):
@@ -244,7 +164,7 @@ def test_weights_leave_in_bounded_buckets_with_tied_ones_once(model_folder):
 
 
 SEVERAL_UPDATES = [f"{ACTOR}.ppo_epochs=3", f"{ACTOR}.optim.lr=1e-2", "critic.optim.lr=1e-2"]
-GAE, KL_LOSS, KL_REWARD = "algorithm.adv_estimator=gae", f"{ACTOR}.use_kl_loss=true", "algorithm.use_kl_in_reward=true"
+KL_LOSS, KL_REWARD = f"{ACTOR}.use_kl_loss=true", "algorithm.use_kl_in_reward=true"
 STRONG_KL = [KL_REWARD, "algorithm.kl_ctrl.kl_coef=0.5"]
 OPTIONS = [
     *(([], f"algorithm.adv_estimator={name}") for name in core_algos.AdvantageEstimator if name != "grpo"),

@@ -57,7 +57,8 @@ class EngineSetup:
     config: Config
     layout: Layout
     tokenizer: Any
-    actor_model: Any = None  # The actor's transformers model, when it lives in this process.
+    actor_model: Any = None  # The actor's transformers model, when it is whole and in this process.
+    weights_follow: bool = False  # `load_weights` comes before any request, so none need be read from disk.
 
 
 class Engine(ABC):

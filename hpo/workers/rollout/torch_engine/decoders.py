@@ -89,7 +89,7 @@ class SharedPrefixDecoder(Decoder):
         device, first_row = self.shape.device, len(self.contexts.owners)
         packed = pack(list(contexts.values()), [np.empty(0)] * len(contexts), list(contexts), device)
         rows = joined([np.full(len(ids), first_row + number) for number, ids in enumerate(contexts.values())], device)
-        attention = packed_attention(packed.groups, device)
+        attention = packed_attention(packed.segments, device)
 
         def store_and_attend(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
@@ -100,7 +100,7 @@ class SharedPrefixDecoder(Decoder):
 
         hidden = hidden_states(self.model, packed.input_ids, packed.position_ids, store_and_attend)
         self.contexts.owners += contexts
-        self._last_states.update(zip(contexts, hidden[[group.prompt.stop - 1 for group in packed.groups]], strict=True))
+        self._last_states.update(zip(contexts, hidden[[segment.own[-1] for segment in packed.segments]], strict=True))
 
     def advance(self) -> Tensor:
         samples, keys = self.samples, self.contexts.owners

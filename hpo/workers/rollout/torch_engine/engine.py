@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpo.config.worker_schema import DTYPES, RolloutConfig
 from hpo.errors import EngineError
-from hpo.models.loading import is_packed, load_model
+from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
 from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, register_engine
 from hpo.workers.rollout.torch_engine.batcher import Batcher
 from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
 from hpo.workers.rollout.torch_engine.sample import Sample
+from hpo.workers.rollout.torch_engine.weight_copy import WeightCopy
 
 _GIB = 1 << 30
 _CPU_CACHE_GIB = 4  # A constant, since a budget that followed the free memory would change the batching.
@@ -26,7 +26,8 @@ class TorchEngine(Engine):
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         rollout = setup.config.actor_rollout_ref.rollout
-        self.model = _model_to_decode_from(setup)
+        self._copy = _own_copy(setup)
+        self.model = self._copy.model if self._copy else setup.actor_model
         self.reproducible = self.model.device.type == "cpu"
         decoder_class = SharedPrefixDecoder if is_packed(self.model) else PlainDecoder
         self.batcher = Batcher(
@@ -86,8 +87,8 @@ class TorchEngine(Engine):
 
     async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
         async with self._batcher_lock:
-            if self.model is not self.setup.actor_model:
-                _copy_weights(buckets, self.model)
+            if self._copy:
+                self._copy.load(buckets)
             self._update_batcher()
             self.batcher.forget_cache()
             self.version = version
@@ -96,6 +97,8 @@ class TorchEngine(Engine):
         async with self._batcher_lock:
             self._update_batcher()
             self.batcher.forget_cache(free_memory=True)
+            if self._copy:
+                self._copy.release()
 
     async def wake(self) -> None:
         """The cache grows again as requests need it."""
@@ -115,6 +118,8 @@ class TorchEngine(Engine):
             while self._open and not self._paused:
                 async with self._batcher_lock:
                     self._update_batcher()
+                    if self._copy and not self._copy.is_loaded:
+                        raise EngineError("The engine has no weights. After sleep it needs load_weights.")
                     if self._open:
                         step = self._thread.submit(self.batcher.step, self.version)
                         self._answer(await asyncio.wrap_future(step))
@@ -139,29 +144,18 @@ class TorchEngine(Engine):
                 future.set_result(sample.result())
 
 
-def _model_to_decode_from(setup: EngineSetup) -> Any:
-    """The actor's own weights if they have the right type. Otherwise a copy, which `load_weights` keeps current."""
+def _own_copy(setup: EngineSetup) -> WeightCopy | None:
+    """None if the engine can decode from the actor's own weights."""
     roles, actor = setup.config.actor_rollout_ref, setup.actor_model
-    name = DTYPES.get(roles.rollout.dtype) or setup.layout.compute_dtype(roles.actor.fsdp_config)
-    dtype = getattr(torch, name)
+    dtype = getattr(torch, DTYPES.get(roles.rollout.dtype) or setup.layout.compute_dtype(roles.actor.fsdp_config))
     if actor is not None and actor.dtype == dtype:
-        return actor
-    return load_model(roles.model, dtype, torch.device(setup.layout.device) if actor is None else actor.device)
+        return None
+    return WeightCopy(
+        (load_skeleton if setup.weights_follow else load_model)(roles.model, dtype), own_device(setup.layout.device)
+    )
 
 
 def _cache_budget(rollout: RolloutConfig, device: torch.device) -> int:
     if rollout.kv_cache_gib is not None or device.type == "cpu":
         return int((rollout.kv_cache_gib or _CPU_CACHE_GIB) * _GIB)
     return int(rollout.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory)
-
-
-@torch.no_grad()
-def _copy_weights(buckets: Iterable[Mapping[str, Tensor]], model: Any) -> None:
-    missing = dict(model.named_parameters())
-    for bucket in buckets:
-        for name, weight in bucket.items():
-            if name not in missing or missing[name].shape != weight.shape:
-                raise EngineError(f"The engine's model has no place for the weight {name} {tuple(weight.shape)}.")
-            missing.pop(name).copy_(weight)
-    if missing:
-        raise EngineError(f"The weight update left out {len(missing)} weights, such as {min(missing)}.")

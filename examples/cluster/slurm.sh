@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Starts Ray on every node of a Slurm job, and trains on it:
+#
+#   sbatch --nodes 2 --gpus-per-node 8 examples/cluster/slurm.sh key=value ...
+#
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+set -euo pipefail
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+head=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 { print $1 }')
+export RAY_ADDRESS=$head:6379
+start_on() { srun --overlap --nodes 1 --ntasks 1 --nodelist "$1" ray start --block --disable-usage-stats "${@:2}"; }
+
+start_on "${nodes[0]}" --head --node-ip-address "$head" --port 6379 --include-dashboard false &
+for _ in {1..60}; do ray status >/dev/null 2>&1 && break || sleep 2; done
+for node in "${nodes[@]:1}"; do
+    start_on "$node" --address "$RAY_ADDRESS" &
+done
+
+# This script runs on the first node. When it ends, Slurm ends Ray.
+python -m hpo.trainer.main_ppo trainer.nnodes="${#nodes[@]}" trainer.placement_timeout=300 "$@"

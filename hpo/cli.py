@@ -1,0 +1,31 @@
+"""The `hpo` command, for working with what a run has written."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpo.errors import exit_on_error
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("hpo", description="To train, run: python -m hpo.trainer.main_ppo key=value ...")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    export = commands.add_parser("export", help="write a checkpoint's policy as a Hugging Face folder")
+    export.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run directory for its latest")
+    export.add_argument("out", type=Path, help="a new or empty folder")
+    lora = export.add_mutually_exclusive_group()
+    lora.add_argument("--adapter", action="store_true", help="with LoRA: write the adapter, not the merged model")
+    lora.add_argument("--base-model", help="with LoRA: where the model that was adapted is now, if it has moved")
+    export.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    export.set_defaults(run=_export)
+    options = parser.parse_args(argv)
+    with exit_on_error():
+        options.run(options)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from hpo.trainer.export import export_checkpoint  # Only now, because it imports torch.
+
+    checkpoint, out = options.checkpoint.expanduser(), options.out.expanduser()
+    found = export_checkpoint(checkpoint, out, options.adapter, options.base_model, options.trust_remote_code)
+    print(f"Exported {found} to {out}")

@@ -1,0 +1,172 @@
+"""LoRA through peft. The adapter goes into the transformers model in place, so that every fast path still applies."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hpo.config.model_traits import is_local_path
+from hpo.config.worker_schema import ModelConfig
+from hpo.errors import ConfigError, did_you_mean
+from hpo.models.loading import stored_tensors
+
+ADAPTER_FOLDER = "lora_adapter"
+_NAME, _FILE_PREFIX = "default", "base_model.model."  # What peft calls an adapter, and its weights in a file.
+# An adapter that sets one of these is not `weight + scale * B @ A`, or trains more than that.
+_VARIANTS = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "target_parameters",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+
+
+def add_adapter(model: Any, settings: ModelConfig, seed: int) -> None:
+    """Freeze the model and give it a new adapter, or the saved one."""
+    import peft  # Here, because it takes a second that other runs need not spend.
+
+    path = settings.lora_adapter_path and os.path.expanduser(settings.lora_adapter_path)  # noqa: PTH111
+    config = _saved_config(path) if path else _new_config(model, settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise ConfigError(f"Cannot add LoRA to {settings.path}: {error}") from error
+    model.peft_config[_NAME].base_model_name_or_path = _from_anywhere(str(settings.path))
+    model.eval()
+    body = set(model.base_model.modules())
+    for name, layer in _adapted_layers(model).items():
+        if type(layer) is not peft.tuners.lora.Linear or layer not in body:
+            raise ConfigError(
+                f"LoRA cannot be put on {name}. It takes linear layers, and not the embeddings, the head or experts."
+            )
+    if path and model.device.type != "meta":
+        _load_weights(model, path)
+
+
+def _from_anywhere(name: str) -> str:
+    return str(Path(name).expanduser().absolute()) if is_local_path(name) else name
+
+
+def _new_config(model: Any, settings: ModelConfig) -> Any:
+    from peft import LoraConfig
+
+    linear = {name: type(part) for name, part in model.named_modules() if isinstance(part, nn.Linear | Conv1D)}
+    head = model.get_output_embeddings()
+    short_names = sorted({name.rpartition(".")[2] for name in linear if model.get_submodule(name) is not head})
+    # Spelt out, because for a mixture of experts peft would add the stacked expert weights, which are not layers.
+    targets = short_names if settings.target_modules in ("all-linear", ["all-linear"]) else settings.target_modules
+    for target in targets if isinstance(targets, list) else ():  # peft passes over a name that matches nothing.
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise ConfigError(
+                f"target_modules: {settings.path} has no linear layer {target}.{did_you_mean(target, short_names)}"
+            )
+    alpha = settings.lora_alpha
+    return LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        target_modules=targets,
+        exclude_modules=settings.exclude_modules or None,
+        fan_in_fan_out=Conv1D in linear.values(),
+        task_type=None if head is None else "CAUSAL_LM",
+    )
+
+
+def _saved_config(path: str) -> Any:
+    import peft
+
+    try:
+        config = peft.PeftConfig.from_pretrained(path)
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"Cannot load the adapter {path}: {error}") from error
+    if not isinstance(config, peft.LoraConfig):
+        raise ConfigError(f"{path} is a {config.peft_type} adapter, and not LoRA.")
+    special = [name for name in _VARIANTS if getattr(config, name, None)] + ["bias"] * (config.bias != "none")
+    special += ["init_lora_weights"] * (config.init_lora_weights not in (True, False, "gaussian"))
+    if special:
+        raise ConfigError(f"{path} sets {special[0]}, and hpo trains plain LoRA only. Merge it into the model first.")
+    config.inference_mode, config.task_type, config.base_model_name_or_path = False, None, None
+    return config
+
+
+@torch.no_grad()
+def _load_weights(model: Any, path: str) -> None:
+    from peft import load_peft_weights
+
+    def within_body(name: str) -> str:  # So that a critic, which has no head, can start from a policy's adapter.
+        return name.removeprefix(_FILE_PREFIX).removeprefix(f"{model.base_model_prefix}.")
+
+    try:
+        saved = {within_body(name): weight for name, weight in load_peft_weights(path, device="cpu").items()}
+    except Exception as error:  # The hub and safetensors each have error classes of their own.
+        raise ConfigError(f"Cannot load the adapter {path}: {error}") from error
+    own = {within_body(name): weight for name, weight in adapter_weights(model).items()}
+    if differing := {(n, w.shape) for n, w in saved.items()} ^ {(n, w.shape) for n, w in own.items()}:
+        raise ConfigError(f"The adapter {path} is for another model: {min(differing)[0]} differs.")
+    for name, weight in own.items():
+        weight.copy_(saved[name])
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: part for name, part in model.named_modules() if hasattr(part, "base_layer")}
+
+
+def adapter_weights(model: Any) -> dict[str, Tensor]:
+    """By their names in peft's file."""
+    return {
+        f"{_FILE_PREFIX}{name}.{half}.weight": getattr(layer, half)[_NAME].weight
+        for name, layer in _adapted_layers(model).items()
+        for half in ("lora_A", "lora_B")
+    }
+
+
+def adapter_scales(model: Any) -> dict[str, float]:
+    return {name: layer.scaling[_NAME] for name, layer in _adapted_layers(model).items()}
+
+
+def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """Write a folder that `PeftModel.from_pretrained` loads. `weights` are the whole `adapter_weights`."""
+    model.peft_config[_NAME].save_pretrained(str(folder))
+    parts = {name: weight.contiguous() for name, weight in weights.items()}
+    save_file(parts, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    trained, layers = [weight for weight in model.parameters() if weight.requires_grad], _adapted_layers(model).values()
+    for layer in layers:
+        layer.enable_adapters(False)
+    for weight in trained:  # peft has frozen them, and FSDP notes at its first forward pass which weights train.
+        weight.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def merged_weights(model: Any, gather: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each whole weight under its transformers name, with any adapter added in. The model is left as it is."""
+    layers, adapter = _adapted_layers(model), {id(weight) for weight in adapter_weights(model).values()}
+    for name, stored in stored_tensors(model).items():
+        if id(stored) in adapter:
+            continue
+        weight = gather(stored)
+        if layer := layers.get(name.removesuffix(".base_layer.weight")):
+            change = gather(layer.lora_B[_NAME].weight) @ gather(layer.lora_A[_NAME].weight) * layer.scaling[_NAME]
+            weight = (weight + (change.T if layer.fan_in_fan_out else change)).to(weight.dtype)
+        yield name.replace(".base_layer.", "."), weight

@@ -1,0 +1,91 @@
+"""The process groups of a pool of workers, and exchanges over them that autograd can differentiate."""
+
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_timeout: timedelta | None = None  # A subgroup does not inherit it.
+
+
+def join_world(device: torch.device, timeout_seconds: float) -> None:
+    """Meet the other ranks that the environment describes. The roles of one process share the result."""
+    global _timeout
+    if dist.is_initialized():
+        return
+    _timeout = timedelta(seconds=timeout_seconds)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    listener = None
+    if rank == 0:  # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family).detach()
+    store = dist.TCPStore(address, port, size, rank == 0, _timeout, master_listen_fd=listener)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_timeout)
+
+
+@cache
+def subgroup(size: int, stride: int = 1) -> dist.ProcessGroup:
+    """This rank's group of `size` ranks that lie `stride` apart. All ranks must ask for it at the same point."""
+    if dist.group.WORLD is not None and size == dist.get_world_size():
+        return dist.group.WORLD
+    ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
+    return dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=_timeout)[0]
+
+
+def _exchange(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    received = torch.empty_like(parts, memory_format=torch.contiguous_format)
+    dist.all_to_all_single(received, parts.contiguous(), group=group)
+    return received
+
+
+class AllToAll(torch.autograd.Function):
+    """Sends `parts[i]` to rank i, and returns what each rank sent here, in the same shape."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _exchange(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _exchange(grads[0], ctx.group), None
+
+
+class AllGather(torch.autograd.Function):
+    """Stacks every rank's tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        gathered = own.new_empty(group.size(), *own.shape)
+        dist.all_gather(list(gathered), own.contiguous(), group=group)
+        return gathered
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        # Not reduce-scatter, which would round each partial sum to bfloat16.
+        return _exchange(grads[0], ctx.group).sum(0), None
+
+
+class SumOfParts(torch.autograd.Function):
+    """Adds up the ranks' tensors, for a loss that each of them then computes in full.
+
+    Each rank gets that one loss's gradient by its own part, so their gradients of the weights add up to the whole.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
+        total = part.clone()
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None

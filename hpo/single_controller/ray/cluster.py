@@ -1,0 +1,84 @@
+"""Joining a Ray cluster, or starting a private one that nothing outside this machine can reach."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants
+
+from hpo.errors import ConfigError
+from hpo.single_controller.environment import environment
+
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def connected(address: str | None, options: Mapping[str, Any], processes: int = 1) -> Iterator[None]:
+    """Be part of the cluster at `address`, or else of a new one with room for `processes`.
+
+    `options` are for `ray.init`. A connection that the caller has made already is used as it is.
+    """
+    if ray.is_initialized():
+        yield
+        return
+    options = {"logging_level": logging.ERROR, **_without_nulls(options), "address": address or "local"}
+    with ExitStack() as stack:
+        if address is None:
+            stack.enter_context(_on_loopback_only())
+            options = {"include_dashboard": False, "num_cpus": max(os.cpu_count() or 1, processes), **options}
+        else:
+            _check_reachable(address)
+        stack.callback(ray.shutdown)
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            ray.init(**options)
+        except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
+            action = f"join the Ray cluster at {address}" if address else "start Ray"
+            raise ConfigError(f"Cannot {action}: {error}") from error
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray has put its own there.
+        yield
+
+
+def gpus_per_node() -> int:
+    """Of the nodes that have GPUs, the fewest on any."""
+    counts = (int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
+    return min(filter(None, counts), default=0)
+
+
+def _without_nulls(options: Mapping[str, Any]) -> dict[str, Any]:
+    """verl's scripts pass them for "not set", and Ray refuses some."""
+    kept = {name: _without_nulls(value) if isinstance(value, Mapping) else value for name, value in options.items()}
+    return {name: value for name, value in kept.items() if value is not None and value != {}}
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.scheme in ("http", "https"):
+        raise ConfigError(f"{address} is a Ray dashboard, which is for `ray job submit`. Name the head's HOST:PORT.")
+    try:
+        socket.create_connection((parts.hostname, parts.port or 6379), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"No Ray cluster answers at {address}: {error}.") from error
+
+
+@contextmanager
+def _on_loopback_only() -> Iterator[None]:
+    """Ray's switch for single-machine use. Without it, even 127.0.0.1 is replaced by the machine's real address."""
+    settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # Read at import.
+    try:
+        with environment(**settings):
+            yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled

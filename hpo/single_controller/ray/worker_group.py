@@ -1,0 +1,102 @@
+"""A worker group whose workers live in Ray's processes."""
+
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from hpo.single_controller.base.dispatch import Call, Collect
+from hpo.single_controller.base.worker_group import GroupFuture, WorkerGroup
+from hpo.single_controller.ray.host import hosted_worker
+from hpo.single_controller.ray.processes import Processes, RemoteResult
+from hpo.single_controller.ray.resource_pool import RayResourcePool
+
+
+class RayClassWithInitArgs:
+    """A worker class, plain or under `@ray.remote`, and the arguments to build it with."""
+
+    def __init__(self, cls: Any, *args: Any, **kwargs: Any) -> None:
+        self.cls, self.args, self.kwargs = getattr(cls, "__ray_actor_class__", cls), args, kwargs
+        self.options: dict[str, Any] = {}
+        if runtime_env := getattr(cls, "_default_options", {}).get("runtime_env"):
+            self.options["runtime_env"] = runtime_env
+
+    def update_options(self, options: dict[str, Any]) -> None:
+        """Add Ray's actor options. The pool decides the resources and the place."""
+        self.options |= options
+
+
+class RayFuture(GroupFuture, list[Any]):
+    """`get()` joins the results. As in verl, it is also the list of the ranks' references, for `ray.get`."""
+
+    def __init__(self, processes: Processes, calls: list[RemoteResult], collect: Collect) -> None:
+        list.__init__(self, [call.reference for call in calls])
+        self._processes, self._calls, self._collect = processes, calls, collect
+
+    def get(self) -> Any:
+        return self._collect(self._processes.results(self._calls))
+
+
+class RayWorkerGroup(WorkerGroup):
+    """Starts a process for each place of the pool, and builds a worker in each."""
+
+    def __init__(self, resource_pool: RayResourcePool, ray_cls_with_init: RayClassWithInitArgs) -> None:
+        super().__init__(ray_cls_with_init.cls, resource_pool.world_size)
+        self._processes, self._owns_processes = Processes(resource_pool, ray_cls_with_init.options), True
+        self._build(ray_cls_with_init)
+
+    def colocate(self, worker_class: type, /, *args: Any, **kwargs: Any) -> "RayWorkerGroup":
+        """Another group in the same processes. To its workers, a group among their arguments is that rank's worker."""
+        group, recipe = object.__new__(RayWorkerGroup), RayClassWithInitArgs(worker_class, *args, **kwargs)
+        WorkerGroup.__init__(group, recipe.cls, self.world_size)
+        group._processes, group._owns_processes = self._processes, False
+        group._build(recipe)
+        return group
+
+    def _build(self, recipe: RayClassWithInitArgs) -> None:
+        self._name, self._is_running = f"{recipe.cls.__name__}-{uuid.uuid4().hex}", True
+        call = ray.cloudpickle.dumps((recipe.cls, recipe.args, recipe.kwargs))
+        try:
+            self._processes.results(
+                [self._processes.submit(r, "add", self._name, call) for r in range(self.world_size)]
+            )
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return hosted_worker, (self._name,)
+
+    @property
+    def deaths(self) -> Sequence[Future[Any]]:
+        """For each rank, a future that fails with the cause when its process ends."""
+        return self._processes.deaths
+
+    def submit(self, rank: int, method_name: str, /, *args: Any) -> Future[Any]:
+        """Start any method on one worker. A worker runs its calls one at a time, in order."""
+        return self._submit(rank, method_name, Call(args, {}))
+
+    def submit_aside(self, rank: int, method_name: str, /, *args: Any) -> Future[Any]:
+        """The same on another thread, for a method that waits."""
+        return self._submit(rank, method_name, Call(args, {}), aside=True)
+
+    def _submit(self, rank: int, method_name: str, call: Call, aside: bool = False) -> RemoteResult:
+        if not self._is_running:
+            raise RuntimeError(f"This group of {self.worker_class.__name__}s has been shut down")
+        call = call.map(lambda value: ray.get(value) if isinstance(value, ray.ObjectRef) else value)
+        arguments = ray.cloudpickle.dumps((call.args, call.kwargs))
+        return self._processes.submit(rank, "call", self._name, method_name, arguments, aside=aside)
+
+    def _start(self, method_name: str, calls: list[Call], collect: Collect) -> RayFuture:
+        started = [self._submit(rank, method_name, call) for rank, call in enumerate(calls)]
+        return RayFuture(self._processes, started, collect)
+
+    def shutdown(self) -> None:
+        """End the processes, or in a colocated group only its workers. It waits for nothing."""
+        self._is_running = False
+        if self._owns_processes:
+            self._processes.kill()
+        else:
+            self._processes.notify("remove", self._name)

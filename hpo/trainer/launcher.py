@@ -1,0 +1,33 @@
+"""Where a job's workers and its engine are started: here, in the controller's process."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hpo.config.layout import Layout
+from hpo.config.schema import Config
+from hpo.single_controller import InlineWorkerGroup, WorkerGroup
+from hpo.workers.rollout import Engine, EngineSetup, get_engine_cls
+
+
+class Launcher:
+    """Runs a job of one worker. What it starts ends with `resources`."""
+
+    def __init__(self, config: Config, layout: Layout, resources: ExitStack) -> None:
+        self._config, self._layout, self._resources = config, layout, resources
+
+    def start(self, role: str, worker_class: type, *arguments: Any) -> WorkerGroup:
+        workers = InlineWorkerGroup(worker_class, self._config, self._layout, *arguments)
+        self._resources.callback(workers.shutdown)
+        return workers
+
+    def start_engine(self, setup: EngineSetup, actor: WorkerGroup) -> Engine:
+        return get_engine_cls(self._layout.engine)(replace(setup, actor_model=actor.policy()))
+
+    def check_shared(self, folder: Path) -> None:
+        """Raise unless the workers that read or write checkpoints all see `folder`."""
+
+    def watching(self) -> AbstractContextManager[None]:
+        """A block that is interrupted when a worker dies."""
+        return nullcontext()

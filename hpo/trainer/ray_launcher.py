@@ -1,0 +1,73 @@
+"""Starting a job's workers and its engine on Ray."""
+
+import tempfile
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+from hpo.config.layout import Layout, Pool
+from hpo.config.schema import Config
+from hpo.errors import ConfigError
+from hpo.plugins import ShippedCode
+from hpo.single_controller import WorkerGroup
+from hpo.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from hpo.single_controller.ray.cluster import connected
+from hpo.single_controller.ray.watchdog import interrupted_by
+from hpo.trainer.launcher import Launcher
+from hpo.workers.node import NodeWorker
+from hpo.workers.rollout import Engine, EngineSetup
+from hpo.workers.rollout.replica import RolloutWorker
+from hpo.workers.rollout.replicated import ReplicatedEngine
+
+
+class RayLauncher(Launcher):
+    def __init__(self, config: Config, layout: Layout, resources: ExitStack) -> None:
+        super().__init__(config, layout, resources)
+        resources.enter_context(connected(layout.cluster, config.ray_kwargs.ray_init, layout.workers))
+        # All pools first, the one with the widest nodes ahead, so that a shortage shows before anything starts.
+        by_width = sorted(layout.pools, key=lambda pool: -pool.workers_per_node)
+        reserved = {pool: self._reserve(pool) for pool in by_width}
+        plugins = [ShippedCode.of(source) for source in config.plugins]
+        node = RayClassWithInitArgs(NodeWorker, layout, config.trainer.seed, Path.cwd(), plugins)
+        self._nodes: dict[Pool, RayWorkerGroup] = {}
+        for pool, places in reserved.items():
+            self._nodes[pool] = RayWorkerGroup(places, node)
+            resources.callback(self._nodes[pool].shutdown)
+
+    def _reserve(self, pool: Pool) -> RayResourcePool:
+        places = RayResourcePool(
+            [pool.workers_per_node] * pool.nodes,
+            use_gpu=self._layout.device == "cuda",
+            name_prefix=pool.name,
+            max_colocate_count=1,  # Roles share a pool by sharing its processes.
+            distinct_nodes=True,
+            timeout=self._config.trainer.placement_timeout,
+        )
+        self._resources.callback(places.release)
+        try:
+            places.get_placement_groups()
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nCheck {pool.name}.nnodes and {pool.name}.n_gpus_per_node. "
+                "If the cluster is still growing, raise trainer.placement_timeout."
+            ) from None
+        return places
+
+    def start(self, role: str, worker_class: type, *arguments: Any) -> RayWorkerGroup:
+        return self._nodes[self._layout.roles[role].pool].colocate(worker_class, self._config, self._layout, *arguments)
+
+    def start_engine(self, setup: EngineSetup, actor: WorkerGroup) -> Engine:
+        return ReplicatedEngine(setup, self.start("actor", RolloutWorker, actor))
+
+    def check_shared(self, folder: Path) -> None:
+        pools = {placement.pool for role, placement in self._layout.roles.items() if role in ("actor", "critic")}
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-") as probe:
+            for pool in pools:
+                if False in (seen := self._nodes[pool].sees(Path(probe.name))):
+                    raise ConfigError(
+                        f"Rank {seen.index(False)} of the pool {pool.name} does not see {folder}. "
+                        "trainer.default_local_dir must be on a file system that all nodes share."
+                    )
+
+    def watching(self) -> AbstractContextManager[None]:
+        return interrupted_by([death for nodes in self._nodes.values() for death in nodes.deaths])

@@ -1,0 +1,28 @@
+"""The first worker in each of Ray's processes. It sets the process up like the controller's."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from hpo.config.layout import Layout
+from hpo.plugins import ShippedCode
+from hpo.seeding import make_torch_deterministic, seed_global_generators
+from hpo.single_controller.base import Worker
+from hpo.single_controller.base.decorator import Dispatch, register
+
+
+class NodeWorker(Worker):
+    def __init__(self, layout: Layout, seed: int, working_directory: Path, plugins: list[ShippedCode]) -> None:
+        with suppress(OSError):  # A node that lacks it can still use absolute paths and hub names.
+            os.chdir(working_directory)
+        for plugin in plugins:
+            plugin.load()
+        seed_global_generators(seed, "start")
+        if layout.device == "cpu":
+            make_torch_deterministic()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def sees(self, path: Path) -> bool:
+        with suppress(OSError):
+            return path in path.parent.iterdir()  # Listing the folder gets past what NFS has cached of it.
+        return False
