@@ -128,7 +128,7 @@ def test_with_restarts_the_job_goes_on_from_its_last_checkpoint(job, notes_ranks
 
 
 def has_namespaces():
-    probe = "unshare --map-root-user --net --pid --fork --mount-proc ip link add a type veth peer name b"
+    probe = "unshare --map-root-user --net --pid --fork --mount-proc ip link add one type veth peer name two"
     return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
 
 

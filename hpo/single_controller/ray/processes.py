@@ -31,8 +31,11 @@ class RemoteResult(Future[Any]):
     def _settle(self, done: Future[Any]) -> None:
         if (error := done.exception()) is None:
             self.set_result(done.result())
-        else:
-            self.set_exception(self._explain(error))
+            return
+        try:
+            error = self._explain(error)
+        finally:  # Whatever happens, since someone is waiting.
+            self.set_exception(error)
 
 
 class Processes:
@@ -95,11 +98,13 @@ class Processes:
         worker += f" (process {self._places[rank][2]} on {self._places[rank][0]})" if self._places else ""
         if not isinstance(error, RayTaskError):
             detail = re.split(r"Worker exit detail: |\tip: .*\n", str(error))[-1].strip()
+            if "connection error code 2" in detail:  # Ray knows only that its socket closed, and guesses at length.
+                detail = "its process was killed or crashed. The usual causes are too little memory, and SIGKILL."
             return WorkerError(f"The worker of {worker} died: {detail}")
         if isinstance(error.cause, HpoError):
             on_other_node = self._places[rank][0] != ray.util.get_node_ip_address()
             return type(error.cause)(f"On {worker}: {error.cause}") if on_other_node else error.cause
-        return WorkerError(f"The worker of {worker} failed:\n{_without_rays_frames(error.traceback_str)}")
+        return WorkerError(f"The worker of {worker} failed:\n{error}")
 
     def kill(self) -> None:
         while self._hosts:
@@ -112,8 +117,3 @@ def _threads(node_cpus: int, processes: int) -> int:
         return int(chosen)
     cores_a_cpu = (psutil.cpu_count(logical=False) or 1) / (psutil.cpu_count() or 1)
     return max(int(node_cpus * cores_a_cpu) // processes, 1)
-
-
-def _without_rays_frames(traceback: str) -> str:
-    entries = re.split(r"(?m)^(?=\S|  File )", traceback)
-    return "".join(entry for entry in entries if not re.match(r'  File "(.*-packages|python)/ray/', entry)).rstrip()
