@@ -1,7 +1,12 @@
+import pickle
+import shutil
+import subprocess
+import sys
+
 import pytest
 
 from hpo.errors import ConfigError
-from hpo.plugins import import_object, import_source
+from hpo.plugins import ShippedCode, import_object, import_source
 from hpo.registry import Registry
 from hpo.trainer.ppo import core_algos
 from hpo.workers import reward_manager, rollout
@@ -48,3 +53,24 @@ def test_a_failing_import_shows_the_users_line_and_not_ours(tmp_path, second_lin
     with pytest.raises(ConfigError, match=r'bad\.py", line 2') as caught:
         import_source(str(tmp_path / "bad.py"))
     assert "importlib" not in str(caught.value)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_shipped_code_loads_where_its_files_are_missing(tmp_path, monkeypatch, as_module):
+    root, tag = tmp_path / "code", f"shipped{as_module}"
+    files = {
+        f"{tag}_main.py": f"from {tag}_package.part import A\ndef value():\n    from {tag}_late import B\n    return A + B",
+        f"{tag}_package/__init__.py": "",
+        f"{tag}_package/part.py": "A = 1",
+        f"{tag}_late.py": "B = 2",
+        "unrelated/big.py": "",
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    monkeypatch.syspath_prepend(root)
+    code = ShippedCode.of(f"{tag}_main" if as_module else str(root / f"{tag}_main.py"))
+    assert len(code.files) == 4
+    shutil.rmtree(root)
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).load().value())"
+    assert subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(code)) == b"3\n"

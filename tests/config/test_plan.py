@@ -86,6 +86,51 @@ def test_keys_without_effect_are_listed_with_the_reason(plan):
     assert "Unused here" not in plan()
 
 
+def test_the_plan_names_pools_shards_and_adapters(plan):
+    settings = ["algorithm.adv_estimator=gae", f"{ACTOR}.use_kl_loss=true", f"{MODEL}.lora_rank=8"]
+    settings += ["trainer.nnodes=2", "trainer.n_gpus_per_node=4", f"{ACTOR}.fsdp_config.fsdp_size=4"]
+    text = plan(
+        *settings, f"{ACTOR}.ring_attention_size=2", "critic.enable_resource_pool=true", "critic.n_gpus_per_node=2"
+    )
+    for part in (
+        "10 workers on cpu",
+        "2 nodes x 4 workers for: actor, reference.",
+        "1 node x 2 workers for: critic.",
+        "The actor: 2 copies, each in 4 shards; LoRA of rank 8; 2 workers share each sequence",
+        "The reference: the actor with its adapter off",
+        "The critic: in 2 shards; 2 workers share each sequence (Ulysses 1 x ring 2); data parallel size 1.",
+    ):
+        assert part in text
+    assert "Unused here" not in text
+
+
+@pytest.mark.parametrize(
+    ("context", "setting", "reason"),
+    [
+        ([], f"{ACTOR}.fsdp_config.param_offload=True", "there is no GPU"),
+        ([], f"{ACTOR}.fsdp_config.fsdp_size=8", "one worker holds the whole model"),
+        ([], "trainer.max_restarts=2", "one worker runs without Ray"),
+        ([], f"{MODEL}.lora_alpha=4", "lora_rank is 0"),
+        ([f"{MODEL}.lora_adapter_path=a/b"], f"{MODEL}.lora_rank=4", "the saved adapter has its own"),
+        ([], "reward_model.model.path=a/b", "reward_model.enable is false"),
+        (["algorithm.adv_estimator=gae"], "critic.nnodes=2", "enable_resource_pool is false"),
+    ],
+)
+def test_a_key_of_the_layout_that_does_nothing_is_listed(plan, context, setting, reason):
+    assert f"{setting}: {reason}" in plan(*context, setting)
+
+
+def test_a_clusters_gpus_decide_the_layout_for_a_head_that_has_none(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    monkeypatch.setattr("hpo.config.layout.gpu_count", lambda: 0)
+    layouts = [resolve_layout(quick_config([]), cluster_gpus) for cluster_gpus in (8, 1, 0)]
+    assert [(each.device, each.workers, each.launcher, list(each.obstacles())) for each in layouts] == [
+        ("cuda", 8, "ray", []),
+        ("cuda", 1, "ray", []),
+        ("cpu", 1, "inline", []),
+    ]
+
+
 def test_the_plan_reads_a_local_models_config(plan, model_folder):
     model = f"{MODEL}.path={model_folder()}"
     assert "Shared prefix: on" in plan(model)
@@ -124,6 +169,8 @@ def test_log_prob_passes_follow_the_actor_unless_set(overrides, update, referenc
         (f"{ACTOR}.use_dynamic_bsz=false", "ppo_micro_batch_size_per_gpu must be set"),
         (f"{ACTOR}.ring_attention_size=2", "does not divide"),
         ("trainer.nnodes=2", "trainer.nnodes=2 needs a Ray cluster"),
+        (f"{ACTOR}.fsdp_config.fsdp_size=0", "fsdp_size=0 does not divide"),
+        (f"{MODEL}.lora_adapter_path=./absent", "not a folder with an adapter_config.json"),
         (f"{ROLLOUT}.name=vllm", "no vllm engine"),
         (f"{MODEL}.path=./absent", "not a folder with a config.json"),
         ("custom_reward_function.path=absent.py", "absent.py does not exist"),

@@ -12,6 +12,7 @@ from hpo import atomic
 from hpo.errors import CheckpointError, ConfigError
 from hpo.tracking.tracker import Tracker
 from hpo.trainer import run_state
+from hpo.trainer.export import export_checkpoint
 from tests.support.runs import ACTOR, MODEL, read_jsonl, wait_until, without_timing
 
 EVERY_KIND_OF_STATE = [
@@ -200,11 +201,15 @@ def test_a_checkpoint_that_cannot_be_used_says_why(job, model_folder):
     assert job.metrics() == metrics
 
 
-def test_a_stored_checkpoint_of_format_1_resumes(job):
-    stored = Path(__file__).with_name("format_1") / "global_step_2"  # Never to be written again: users hold its like.
+@pytest.mark.parametrize(("name", "lora_rank"), [("sharded", 0), ("lora", 2)])
+def test_a_stored_checkpoint_of_format_1_resumes_and_exports(job, model_folder, name, lora_rank):
+    stored = Path(__file__).with_name("format_1") / name  # Never to be written again: users hold its like.
     resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={stored}", "trainer.save_freq=1"]
-    (row,) = job.run(*resume, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0")
+    (row,) = job.run(*resume, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=0", f"{MODEL}.lora_rank={lora_rank}")
     assert (row["step"], row["training/epoch"]) == (3, 0)
-    weights = load_file(stored / "actor" / "model.safetensors")
-    assert all(weights[f"model.{name}"].equal(weight) for name, weight in job.weights().items())
-    assert load_file(job.folder / "run/global_step_3/actor/optimizer.safetensors")["model.model.norm.weight/step"] == 3
+    state = load_file(job.folder / "run/global_step_3/actor/optimizer.safetensors")
+    assert {int(tensor) for key, tensor in state.items() if key.endswith("/step")} == {3}
+    export_checkpoint(stored, job.folder / "out", base_model=str(model_folder()) if lora_rank else None)
+    exported, initial = (load_file(folder / "model.safetensors") for folder in (job.folder / "out", model_folder()))
+    assert all(exported[key].equal(weight) for key, weight in job.weights().items())
+    assert not all(exported[key].equal(weight) for key, weight in initial.items())
