@@ -59,7 +59,7 @@ def test_a_failing_import_shows_the_users_line_and_not_ours(tmp_path, second_lin
 def test_shipped_code_loads_where_its_files_are_missing(tmp_path, monkeypatch, as_module):
     root, tag = tmp_path / "code", f"shipped{as_module}"
     files = {
-        f"{tag}_main.py": f"from {tag}_package.part import A\ndef value():\n    from {tag}_late import B\n    return A + B",
+        f"{tag}_main.py": f"from {tag}_package.part import A\ndef value(): from {tag}_late import B; return A + B",
         f"{tag}_package/__init__.py": "",
         f"{tag}_package/part.py": "A = 1",
         f"{tag}_late.py": "B = 2",

@@ -75,9 +75,9 @@ def stalling_reward(job, step):
         import pathlib, time
 
         def compute_score(data_source, solution_str, ground_truth, extra_info):
-            stalled, tracker = pathlib.Path("{job.folder}/stalled"), pathlib.Path("{job.folder}/run/global_step_{step - 1}")
-            if tracker.exists() and not pathlib.Path("{job.folder}/killed").exists():
-                stalled.touch()
+            folder = pathlib.Path("{job.folder}")
+            if (folder / "run/global_step_{step - 1}").exists() and not (folder / "killed").exists():
+                (folder / "stalled").touch()
                 time.sleep(300)
             return sum("a" <= letter <= "z" for letter in solution_str) / 8
         """,
@@ -98,7 +98,10 @@ def kill_rank_one(job, process):
 
 @pytest.fixture
 def notes_ranks(job):
-    code = f"import os, pathlib; pathlib.Path('{job.folder}/rank' + os.environ.get('RANK', '')).write_text(str(os.getpid()))"
+    code = f"""
+        import os, pathlib
+        pathlib.Path("{job.folder}", "rank" + os.environ.get("RANK", "")).write_text(str(os.getpid()))
+    """
     return f"plugins={job.write('note_rank.py', code)}"
 
 
