@@ -134,6 +134,12 @@ def test_a_private_cluster_listens_on_loopback_only(pool):
     assert not [each for each in listening if not ipaddress.ip_address(each[0].removeprefix("::ffff:")).is_loopback]
 
 
+def test_a_private_cluster_lacks_the_process_that_probes_cloud_metadata(cluster):
+    commands = [" ".join(each.cmdline()) for each in psutil.Process().children(recursive=True) if is_running(each.pid)]
+    assert any("raylet" in command for command in commands)
+    assert not any("dashboard/dashboard.py" in command for command in commands)
+
+
 def test_a_cluster_that_does_not_answer_is_an_error(monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     with socket.socket() as closed:

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 
 from hpo.errors import ConfigError
 from hpo.single_controller.environment import environment
@@ -33,6 +35,10 @@ def connected(address: str | None, options: Mapping[str, Any], processes: int = 
         if address is None:
             stack.enter_context(_on_loopback_only())
             options = {"include_dashboard": False, "num_cpus": max(os.cpu_count() or 1, processes), **options}
+            if not options["include_dashboard"]:
+                # Ray would still start the dashboard's process, which asks cloud metadata services where it is running,
+                # even with usage statistics off.
+                stack.enter_context(patch.object(Node, "start_api_server"))
         else:
             _check_reachable(address)
         stack.callback(ray.shutdown)
@@ -76,9 +82,5 @@ def _check_reachable(address: str) -> None:
 def _on_loopback_only() -> Iterator[None]:
     """Ray's switch for single-machine use. Without it, even 127.0.0.1 is replaced by the machine's real address."""
     settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # Read at import.
-    try:
-        with environment(**settings):
-            yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+    with environment(**settings), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):  # It is read at import.
+        yield
