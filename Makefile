@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 # Without cached bytecode, every process compiles torch's and transformers' sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs install
+ENGINES := .venv-engines
+ENGINE_SETUP := tests/engines/environment
+
+.PHONY: demo test test-engines lint docs install
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m hpo.trainer.main_ppo --config-name quickstart
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+test-engines: $(ENGINES)/.installed
+	OMP_NUM_THREADS=1 $(ENGINE_SETUP)/offline.sh $(ENGINES)/bin/python -m pytest tests/engines
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -23,6 +29,10 @@ docs: $(VENV)/.installed
 	$(BIN)/python -m hpo.config.key_reference > docs/keys.md
 
 install: $(VENV)/.installed-dev
+
+$(ENGINES)/.installed: $(wildcard $(ENGINE_SETUP)/*.*)
+	PYTHON=$(PYTHON) $(ENGINE_SETUP)/setup.sh $(ENGINES)
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -63,7 +63,7 @@ ADVANTAGE_ESTIMATORS = Registry(
 )
 POLICY_LOSSES = Registry("policy loss", "hpo.policy_losses", ("cispo", "gspo", "vanilla"))
 REWARD_MANAGERS = Registry("reward manager", "hpo.reward_managers", ("batch", "naive", "prime"))
-ENGINES = Registry("engine", "hpo.engines", ("torch",))
+ENGINES = Registry("engine", "hpo.engines", ("sglang", "torch", "vllm"))
 
 LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")

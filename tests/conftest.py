@@ -21,8 +21,8 @@ def model_folder(tmp_path_factory, tokenizer):
     """The folder of a random two-layer model, by its name in `tiny.MODELS`."""
 
     @cache
-    def folder(name="llama"):
-        return tiny.save_model(name, tokenizer, tmp_path_factory.mktemp(name))
+    def folder(name="llama", **changes):
+        return tiny.save_model(name, tokenizer, tmp_path_factory.mktemp(name), **changes)
 
     return folder
 
@@ -46,7 +46,8 @@ def pool(cluster):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    config.addinivalue_line("markers", "xdist_group: tests that share a process")
     for item in items:  # One test process takes all that need the cluster, so it and its pools start once.
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))

@@ -2,17 +2,18 @@
 
 import ctypes
 import importlib.util
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from hpo.config.engines import EXTERNAL_ENGINE_NAMES, choose_engine, is_installed
 from hpo.config.keys import value_at
 from hpo.config.schema import Config
-from hpo.config.validation import EXTERNAL_ENGINE_NAMES, TORCH_ENGINE_NAMES
 from hpo.config.worker_schema import DTYPES, FSDPConfig, ModelSource
-from hpo.errors import ConfigError
+from hpo.errors import ConfigError, missing_extra
 
 ROLE_KEYS = {
     "actor": "actor_rollout_ref.actor",
@@ -63,15 +64,21 @@ class Layout:
     launcher: str
     engine: str
     roles: dict[str, Placement]  # Those of `ROLE_KEYS` that this run has.
+    engine_pool: Pool
+    workers_per_replica: int = 1
     cluster: str | None = None  # The address of the Ray cluster to join.
 
     @property
     def pools(self) -> list[Pool]:
-        return list(dict.fromkeys(placement.pool for placement in self.roles.values()))
+        return list(dict.fromkeys([*(placement.pool for placement in self.roles.values()), self.engine_pool]))
 
     @property
     def workers(self) -> int:
         return sum(pool.workers for pool in self.pools)
+
+    @property
+    def engine_is_apart(self) -> bool:
+        return self.engine_pool != self.roles["actor"].pool
 
     def compute_dtype(self, precision: FSDPConfig) -> str:
         if precision.dtype != "auto":
@@ -91,8 +98,9 @@ class Layout:
                         f"{pool.name}.nnodes={pool.nodes} needs a Ray cluster. Start the job with `ray job submit`, "
                         "or set RAY_ADDRESS (auto finds a cluster that this machine is part of)."
                     )
-        if self.engine in EXTERNAL_ENGINE_NAMES:
-            yield f"This version has no {self.engine} engine. Set actor_rollout_ref.rollout.name=torch."
+        if self.engine in EXTERNAL_ENGINE_NAMES and not is_installed(self.engine):
+            advice = missing_extra(self.engine, self.engine, f"actor_rollout_ref.rollout.name={self.engine}")
+            yield f"{advice}. Or use the built-in engine, torch."
 
 
 def model_of(config: Config, role: str) -> ModelSource:
@@ -113,15 +121,26 @@ def resolve_layout(config: Config, cluster_gpus: int | None = None) -> Layout:
     shared = Pool("trainer", trainer.nnodes, trainer.n_gpus_per_node or (max(gpus, 1) if device == "cuda" else 1))
     wanted = (True, config.needs_reference, config.needs_critic, config.reward_model.enable)
     roles = {role: _place(config, role, shared) for role, needed in zip(ROLE_KEYS, wanted, strict=True) if needed}
-    workers = sum(pool.workers for pool in {placement.pool for placement in roles.values()})
+    rollout, engine_pool = config.actor_rollout_ref.rollout, shared
+    if rollout.enable_resource_pool or not config.actor_rollout_ref.hybrid_engine:
+        engine_pool = Pool(
+            "actor_rollout_ref.rollout", rollout.nnodes, rollout.n_gpus_per_node or shared.workers_per_node
+        )
+    workers = sum(pool.workers for pool in {engine_pool, *(placement.pool for placement in roles.values())})
     if trainer.launcher == "inline" and workers > 1:
         raise ConfigError(f"trainer.launcher=inline runs one worker, and this job has {workers}.")
     address = cluster_address(config)
     gpu_is_elsewhere = address is not None and device == "cuda" and not gpu_count()
     launcher = "ray" if trainer.launcher == "ray" or workers > 1 or gpu_is_elsewhere else "inline"
-    engine = config.actor_rollout_ref.rollout.name
-    engine = "torch" if engine in TORCH_ENGINE_NAMES else engine
-    return Layout(device, launcher, engine, roles, address if launcher == "ray" else None)
+    engine = choose_engine(rollout.name, device)
+    ranks = rollout.tensor_model_parallel_size if engine in EXTERNAL_ENGINE_NAMES else 1
+    if device == "cuda" and engine_pool.workers_per_node % ranks:
+        raise ConfigError(
+            f"actor_rollout_ref.rollout.tensor_model_parallel_size={ranks} does not divide the "
+            f"{engine_pool.workers_per_node} GPUs of a node. A replica cannot span nodes."
+        )
+    per_replica = math.gcd(ranks, engine_pool.workers_per_node)  # On CPU, the engine's ranks need no worker each.
+    return Layout(device, launcher, engine, roles, engine_pool, per_replica, address if launcher == "ray" else None)
 
 
 def _place(config: Config, role: str, shared: Pool) -> Placement:

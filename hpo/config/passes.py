@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hpo.config.engines import log_prob_excess
 from hpo.config.layout import Layout, Placement, SequenceSplit
 from hpo.config.schema import Config, RewardConfig
 from hpo.config.worker_schema import LogProbBatching, ModelSource, TrainedRoleConfig
@@ -50,6 +51,8 @@ class Passes:
     needs_old_log_probs: bool
     # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
     skips_zero_advantage: bool
+    # What the comparison with the engine's log-probs allows for, where those are of a truncated distribution.
+    log_prob_excess: float
 
 
 class _Sizes(NamedTuple):
@@ -89,6 +92,7 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
         reward_model=batching(_reward_sizes(config.reward_model, on_reward), on_reward, config.reward_model.model),
         needs_old_log_probs=actor_updates.optimizer_steps > 1 or config.algorithm.use_kl_in_reward,
         skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.loss_mode in POLICY_LOSSES.built_in,
+        log_prob_excess=log_prob_excess(layout.engine, roles.rollout),
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from hpo.config.engines import EXTERNAL_ENGINE_NAMES, reports_truncated_log_probs
 from hpo.config.keys import value_at
 from hpo.config.layout import ROLE_KEYS, Layout, Placement, cluster_address
 from hpo.config.model_traits import local_model_config, packing_obstacle
@@ -75,13 +76,24 @@ def _workers(config: Config, layout: Layout) -> Iterator[str]:
         place = f"on the Ray cluster at {layout.cluster}" if layout.cluster else "on a private Ray cluster"
     yield f"{_count(layout.workers, 'worker')} on {layout.device}{' (no GPU was found)' * found_none}, {place}."
     for pool in layout.pools if layout.launcher == "ray" else ():
-        roles = ", ".join(role for role, placement in layout.roles.items() if placement.pool == pool)
+        placed = [role for role, placement in layout.roles.items() if placement.pool == pool]
+        roles = ", ".join([*placed, *["engine"] * (pool == layout.engine_pool)])
         yield f"{_count(pool.nodes, 'node')} x {_count(pool.workers_per_node, 'worker')} for: {roles}."
     for role, placement in layout.roles.items():
         yield f"The {role}: {'; '.join(_role(config, role, placement))}."
-    yield f"The {layout.engine} engine: {_count(layout.roles['actor'].pool.workers, 'replica')}, beside the actor."
+    yield from _engine(config, layout)
     precision = config.actor_rollout_ref.actor.fsdp_config
     yield f"Weights in {DTYPES[precision.model_dtype]}, arithmetic in {layout.compute_dtype(precision)}."
+
+
+def _engine(config: Config, layout: Layout) -> Iterator[str]:
+    rollout = config.actor_rollout_ref.rollout
+    replicas = _count(layout.engine_pool.workers // layout.workers_per_replica, "replica")
+    if layout.engine in EXTERNAL_ENGINE_NAMES and rollout.tensor_model_parallel_size > 1:
+        replicas += f" of tensor parallel size {rollout.tensor_model_parallel_size}"
+    yield f"The {layout.engine} engine: {replicas}, {'apart from' if layout.engine_is_apart else 'beside'} the actor."
+    if reports_truncated_log_probs(layout.engine, rollout):
+        yield "With these settings its log-probs are after top-k and top-p. rollout/logprob_diff allows for that."
 
 
 def _role(config: Config, role: str, placement: Placement) -> Iterator[str]:

@@ -19,7 +19,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     """The `key=value` settings that differ from the default and do nothing, by reason."""
     defaults = {name: value for name, value, _ in walk(Config())}
     rules = [*_absent_parts(config, passes), *_algorithm_rules(config, passes), *_run_rules(config, layout)]
-    rules += _worker_rules(config, layout)
+    rules += [*_worker_rules(config, layout), *_engine_rules(config, layout)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.reward_model)}
     unused: dict[str, list[str]] = {}
@@ -36,6 +36,9 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     for model in ("actor_rollout_ref.model", "critic.model", "reward_model.model"):
         for name in value_at(config, model).override_config.keys() & ATTENTION_CHOICES:
             unused.setdefault("hpo picks the attention kernel", []).append(f"{model}.override_config.{name}")
+    for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
+        if arguments and layout.engine not in (engine, "torch"):
+            unused.setdefault(f"the engine is {layout.engine}", []).append(f"{_ROLLOUT}.engine_kwargs.{engine}")
     return unused
 
 
@@ -89,9 +92,10 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
 
 
 def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
-    ray_keys = ["ray_kwargs", "trainer.placement_timeout", "trainer.max_restarts"]
+    ray_keys = ["ray_kwargs", "trainer.placement_timeout", *["trainer.max_restarts"] * (layout.engine == "torch")]
     yield layout.launcher == "inline", "one worker runs without Ray", ray_keys
-    yield all(pool.workers == 1 for pool in layout.pools), "no model is sharded", ["actor_rollout_ref.nccl_timeout"]
+    exchanges = layout.engine_is_apart or any(pool.workers > 1 for pool in layout.pools)
+    yield not exchanges, "no workers exchange tensors", ["actor_rollout_ref.nccl_timeout"]
     for role, placement in layout.roles.items():
         name, is_sharded = ROLE_KEYS[role], placement.pool.workers > 1
         own, fsdp = value_at(config, name), f"{name}.fsdp_config"
@@ -105,13 +109,26 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
         yield role not in ("actor", "critic"), f"the {role} is not trained", training_keys
 
 
+def _engine_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
+    theirs = ("enable_chunked_prefill", "enable_prefix_caching", "enforce_eager", "disable_log_stats", "load_format")
+    theirs_keys = _under(_ROLLOUT, "tensor_model_parallel_size", "engine_kwargs", *theirs)
+    yield layout.engine == "torch", "it is for vLLM and SGLang", theirs_keys
+    yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.enforce_eager"]
+    yield not layout.engine_is_apart, "enable_resource_pool is false", _under(_ROLLOUT, *_POOL_KEYS)
+    yield layout.engine_is_apart, "the engine has its devices to itself", [f"{_ROLLOUT}.free_cache_engine"]
+
+
 def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     data, trainer, rollout = config.data, config.trainer, config.actor_rollout_ref.rollout
     validation, cuts = rollout.val_kwargs, _under(f"{_ROLLOUT}.val_kwargs", "top_p", "top_k")
     yield not validation.do_sample, "val_kwargs.do_sample is false", [f"{_ROLLOUT}.val_kwargs.temperature", *cuts]
     yield validation.temperature == 0, "val_kwargs.temperature is 0", [f"{_ROLLOUT}.val_kwargs.do_sample", *cuts]
     yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.gpu_memory_utilization"]
-    yield rollout.kv_cache_gib is not None, "kv_cache_gib is set", [f"{_ROLLOUT}.gpu_memory_utilization"]
+    yield (
+        rollout.kv_cache_gib is not None and layout.engine == "torch",
+        "kv_cache_gib is set",
+        [f"{_ROLLOUT}.gpu_memory_utilization"],
+    )
     yield data.filter_overlong_prompts, "overlong prompts are left out", ["data.truncation"]
     yield not data.apply_chat_template, "apply_chat_template is false", ["data.apply_chat_template_kwargs"]
     yield not data.shuffle, "data.shuffle is false", ["data.seed"]

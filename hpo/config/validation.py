@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpo import registry
+from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
 from hpo.config.keys import KeyInfo, value_at, walk
 from hpo.config.schema import Config
 from hpo.config.worker_schema import DTYPES
@@ -16,8 +17,6 @@ _PART_KEYS = {
     "reward_model.reward_manager": registry.REWARD_MANAGERS,
     "actor_rollout_ref.rollout.name": registry.ENGINES,
 }
-TORCH_ENGINE_NAMES = ("auto", "hf", "torch")
-EXTERNAL_ENGINE_NAMES = ("vllm", "sglang")
 
 
 def validate(config: Config) -> None:
@@ -32,7 +31,7 @@ def unknown_parts(config: Config) -> Iterator[str]:
     """The chosen parts that nothing has registered. With plug-ins, that is final only after their import."""
     for name, parts in _PART_KEYS.items():
         chosen = value_at(config, name)
-        other_names = (*TORCH_ENGINE_NAMES, *EXTERNAL_ENGINE_NAMES) if parts is registry.ENGINES else ()
+        other_names = TORCH_ENGINE_NAMES if parts is registry.ENGINES else ()
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
             yield f"{name}: {parts.describe_unknown(chosen)}"
 
@@ -93,6 +92,19 @@ def _combination_problems(config: Config) -> Iterator[str]:
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
     yield from _reward_problems(config)
+    yield from _engine_argument_problems(rollout.engine_kwargs)
+
+
+def _engine_argument_problems(by_engine: dict[str, Any]) -> Iterator[str]:
+    for engine, arguments in by_engine.items():
+        name = f"actor_rollout_ref.rollout.engine_kwargs.{engine}"
+        if engine not in EXTERNAL_ENGINE_NAMES or not isinstance(arguments, dict | None):
+            yield f"{name}: an argument goes under its engine's name, as in engine_kwargs.vllm.block_size=32."
+            continue
+        for reserved, value in (arguments or {}).items():
+            if reserved in RESERVED_ARGUMENTS and value is not None:
+                key = RESERVED_ARGUMENTS[reserved]
+                yield f"{name}.{reserved} is set by hpo.{f' Use actor_rollout_ref.{key}.' if key else ''}"
 
 
 def _reward_problems(config: Config) -> Iterator[str]:

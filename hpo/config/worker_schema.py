@@ -7,7 +7,6 @@ from hpo.config.keys import Section, hint, key, off, section
 from hpo.registry import KL_ESTIMATORS, LOSS_AGGREGATIONS
 
 DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
-_OTHER_ENGINES = "it is for vLLM and SGLang"
 _BY_HEADS = "Workers that share each sequence, by heads"
 _BY_POSITIONS = "Workers that share each sequence, by positions"
 _FOLLOWS_ACTOR = "With both sizes null, they are the actor's"
@@ -188,8 +187,8 @@ class MultiTurnConfig(Section):
 
 
 @dataclass
-class RolloutConfig(LogProbBatching):
-    name: str = key("auto", "The engine. Auto and hf are the built-in torch engine")
+class RolloutConfig(PoolConfig, LogProbBatching):
+    name: str = key("auto", "torch (also hf), vllm or sglang. Auto is an installed one on GPU, else torch")
     n: int = key(1, "Samples a prompt", at_least=1)
     temperature: float = key(1.0, "Divides the logits of the engine, the actor and the reference", above=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability", above=0, at_most=1)
@@ -201,22 +200,29 @@ class RolloutConfig(LogProbBatching):
     val_kwargs: ValidationSamplingConfig = section(ValidationSamplingConfig)
     dtype: str = key("auto", "The engine's type. Auto is that of the actor's arithmetic", choices=("auto", *DTYPES))
     max_num_seqs: int = key(256, "Samples decoded at once", at_least=1)
-    max_num_batched_tokens: int = key(8192, "Prompt tokens prefilled at once. A longer prompt goes alone", at_least=1)
-    kv_cache_gib: float | None = key(None, "The KV cache's budget. Null is 4 on CPU", above=0)
-    gpu_memory_utilization: float = key(0.5, "The budget on GPU, as a share of its memory", above=0, at_most=1)
+    max_num_batched_tokens: int = key(8192, "Prompt tokens prefilled at once", at_least=1)
+    kv_cache_gib: float | None = key(None, "The KV cache's budget a worker. Null is 4 on CPU", above=0)
+    gpu_memory_utilization: float = key(0.5, "The engine's share of a GPU's memory", above=0, at_most=1)
     free_cache_engine: bool = key(True, "Release the KV cache, and any copy of the weights, while training")
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     over_sample_rate: float = off(0.0, "dropping the slowest samples would select against long answers")
-    tensor_model_parallel_size: int = hint(1, _OTHER_ENGINES, at_least=1)
+    update_weights_bucket_megabytes: float = key(256.0, "Weights that are gathered and sent at a time", above=0)
+    logprob_diff_warning: float | None = key(None, "Warn above this mean. Null is 0.001, or 0.05 in bf16", above=0)
+    tensor_model_parallel_size: int = key(1, "GPUs of one replica of vLLM or SGLang", at_least=1)
+    enable_chunked_prefill: bool = key(True, "They may prefill a long prompt in pieces")
+    enable_prefix_caching: bool = key(True, "They keep a prompt's keys and values for its other samples")
+    enforce_eager: bool = key(False, "They use no CUDA graphs: a quicker start, and slower decoding")
+    disable_log_stats: bool = key(True, "False has them write their throughput to engine-N.log")
+    load_format: str = key("dummy", "How they read weights at start-up. Dummy reads none, as the actor's follow")
+    engine_kwargs: dict[str, Any] = key({}, "More of their arguments, under vllm or sglang. Nulls are left out")
     mode: str = hint("async", "every engine is asynchronous", choices=("async", "sync"))
     calculate_log_probs: bool = hint(False, "the engine always reports log-probs")
-    enable_chunked_prefill: bool = hint(True, _OTHER_ENGINES)
-    enforce_eager: bool = hint(False, _OTHER_ENGINES)
-    disable_log_stats: bool = hint(True, _OTHER_ENGINES)
-    load_format: str = hint("dummy", _OTHER_ENGINES)
-    layered_summon: bool = hint(False, _OTHER_ENGINES)
-    multi_stage_wake_up: bool = hint(False, _OTHER_ENGINES)
-    engine_kwargs: dict[str, Any] = hint({}, _OTHER_ENGINES)
+    layered_summon: bool = hint(False, "weights are always gathered a bucket at a time")
+    multi_stage_wake_up: bool = hint(False, "the weights always wake before the KV cache")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
 
 
 @dataclass
@@ -226,4 +232,4 @@ class ActorRolloutRefConfig(Section):
     rollout: RolloutConfig = section(RolloutConfig)
     ref: ReferenceConfig = section(ReferenceConfig)
     nccl_timeout: float = key(600.0, "Seconds that a worker waits for the others in one exchange", above=0)
-    hybrid_engine: bool = hint(True, "the engine always shares the actor's device")
+    hybrid_engine: bool = key(True, "False is rollout.enable_resource_pool=true")

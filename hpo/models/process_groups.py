@@ -21,13 +21,22 @@ def join_world(device: torch.device, timeout_seconds: float) -> None:
     _timeout = timedelta(seconds=timeout_seconds)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    listener = None
-    if rank == 0:  # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family).detach()
-    store = dist.TCPStore(address, port, size, rank == 0, _timeout, master_listen_fd=listener)
+    store = dist.TCPStore(address, port, timeout=_timeout) if rank else listening_store(address, port, _timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_timeout)
+
+
+def listening_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """On that address alone. Left to itself, a store would listen on every interface."""
+    listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+
+
+@cache
+def object_subgroup(size: int) -> dist.ProcessGroup:
+    """Like `subgroup`, but on the CPU, for small Python objects."""
+    return dist.new_subgroups(size, timeout=_timeout, backend="gloo")[0]
 
 
 @cache

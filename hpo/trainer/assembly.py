@@ -28,6 +28,7 @@ from hpo.trainer.launcher import Launcher
 from hpo.trainer.learned_reward import LearnedReward, RewardInputs
 from hpo.trainer.learner import Learner
 from hpo.trainer.loop import Trainer
+from hpo.trainer.mismatch import MismatchAlarm
 from hpo.trainer.reporter import Reporter
 from hpo.trainer.reward_setup import (
     build_reward_manager,
@@ -201,4 +202,4 @@ class _Job:
         metrics = directory.begin()
         info = RunInfo(self._config, metrics.path.parent, directory.first_step, total_steps)
         tracker = self._resources.enter_context(Tracker(info, metrics))
-        return Reporter(self._config, tracker, self._tokenizer)
+        return Reporter(self._config, tracker, self._tokenizer, MismatchAlarm(self._config, self._layout))

@@ -113,7 +113,10 @@ class Collector:
                 self._n,
                 self._config.needs_greedy_baseline,
             )
-            self._started.append((draw, asyncio.create_task(playing)))
+            task = asyncio.create_task(playing)
+            # When the engine fails, all do. The first error ends the run, and asyncio need not print the others.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._started.append((draw, task))
         if not self._started:
             return None
         draw, task = self._started.popleft()

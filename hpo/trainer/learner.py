@@ -62,7 +62,7 @@ class Learner:
         rows = batch[wanted]
         with timed(metrics, "old_log_prob"):
             rows.union(self.actor.infer("compute_log_prob", rows, self.passes.old_log_prob))
-        metrics |= policy_metrics(rows, version=step - 1)
+        metrics |= policy_metrics(rows, step - 1, self.passes.log_prob_excess)
         batch.non_tensor_batch["old_log_probs"] = np.full(len(batch), None)
         batch.non_tensor_batch["old_log_probs"][wanted] = rows.non_tensor_batch["log_probs"]
 
@@ -73,7 +73,8 @@ class Learner:
             trained = self.actor.train(batch, self.passes.actor, lr, runs)
         metrics |= trained.metrics
         if "old_log_probs" not in batch.non_tensor_batch:  # The update's one forward pass stood in for that pass.
-            metrics |= policy_metrics(batch[runs].union(DataProto.concat(trained.outputs)), version=step - 1)
+            rows = batch[runs].union(DataProto.concat(trained.outputs))
+            metrics |= policy_metrics(rows, step - 1, self.passes.log_prob_excess)
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
         metrics["perf/tokens_computed"] = trained.tokens

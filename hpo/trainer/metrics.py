@@ -71,11 +71,15 @@ def batch_metrics(batch: DataProto, version: int) -> Metrics:
     return metrics
 
 
-def policy_metrics(rows: DataProto, version: int) -> Metrics:
-    """From the trainer's `log_probs` and `entropy` for these rows, under the weights of `version`."""
+def policy_metrics(rows: DataProto, version: int, excess: float = 0.0) -> Metrics:
+    """From the trainer's `log_probs` and `entropy` for these rows, under the weights of `version`.
+
+    An engine's log-prob that is above the trainer's by no more than `excess` counts as equal.
+    """
     metrics = {"actor/entropy": float(trained_values(rows, "entropy").mean(dtype=np.float64))}
     current = trained_values(rows, "versions") == version
     if current.any():
-        gap = np.abs(trained_values(rows, "log_probs") - trained_values(rows, "rollout_log_probs"))[current]
+        above = (trained_values(rows, "rollout_log_probs") - trained_values(rows, "log_probs"))[current]
+        gap = np.abs(above - above.clip(0, excess))
         metrics |= {"rollout/logprob_diff_max": float(gap.max()), "rollout/logprob_diff_mean": float(gap.mean())}
     return metrics

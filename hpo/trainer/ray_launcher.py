@@ -16,8 +16,9 @@ from hpo.single_controller.ray.watchdog import interrupted_by
 from hpo.trainer.launcher import Launcher
 from hpo.workers.node import NodeWorker
 from hpo.workers.rollout import Engine, EngineSetup
+from hpo.workers.rollout.relay import WeightReceiver, WeightSender
 from hpo.workers.rollout.replica import RolloutWorker
-from hpo.workers.rollout.replicated import ReplicatedEngine
+from hpo.workers.rollout.replicated import DistantEngine, ReplicatedEngine
 
 
 class RayLauncher(Launcher):
@@ -57,7 +58,13 @@ class RayLauncher(Launcher):
         return self._nodes[self._layout.roles[role].pool].colocate(worker_class, self._config, self._layout, *arguments)
 
     def start_engine(self, setup: EngineSetup, actor: WorkerGroup) -> Engine:
-        return ReplicatedEngine(setup, self.start("actor", RolloutWorker, actor))
+        if not self._layout.engine_is_apart:
+            return ReplicatedEngine(setup, self.start("actor", RolloutWorker, actor))
+        replicas, receiver = (
+            self._nodes[self._layout.engine_pool].colocate(worker_class, self._config, self._layout)
+            for worker_class in (RolloutWorker, WeightReceiver)
+        )
+        return DistantEngine(setup, replicas, self.start("actor", WeightSender), receiver)
 
     def check_shared(self, folder: Path) -> None:
         pools = {placement.pool for role, placement in self._layout.roles.items() if role in ("actor", "critic")}

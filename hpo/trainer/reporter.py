@@ -13,14 +13,17 @@ from hpo.tracking import Tracker
 from hpo.tracking.logger import Metrics
 from hpo.trainer.collector import Collected
 from hpo.trainer.groups import Group, Sample, all_samples
+from hpo.trainer.mismatch import MismatchAlarm
 
 
 class Reporter:
-    def __init__(self, config: Config, tracker: Tracker, tokenizer: Any) -> None:
+    def __init__(self, config: Config, tracker: Tracker, tokenizer: Any, mismatch: MismatchAlarm) -> None:
         self._config, self._tracker, self._tokenizer = config.trainer, tracker, tokenizer
+        self._mismatch = mismatch
 
     def metrics(self, step: int, metrics: Metrics) -> None:
         self._tracker.log(step, metrics)
+        self._mismatch.check(step, metrics)
 
     def training_samples(self, step: int, collected: Collected) -> None:
         _warn_of_failures(step, collected.scored)

@@ -27,8 +27,6 @@ from hpo.single_controller.base.decorator import Dispatch, Execute, register
 from hpo.workers.model_worker import Load, MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
 
-_BUCKET_BYTES = 256 << 20
-
 
 class ActorWorker(TrainedWorker):
     role = "actor"
@@ -91,11 +89,12 @@ class ActorWorker(TrainedWorker):
         return self.module.model if self.world_size == 1 and not self._offload.config.param_offload else None
 
     @register(execute_mode=Execute.RANK_ZERO)
-    def weight_buckets(self, max_bytes: int = _BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+    def weight_buckets(self, max_bytes: float | None = None) -> Iterator[dict[str, Tensor]]:
         """Whole weights by their transformers names, at most `max_bytes` at a time unless one alone is larger.
 
         Any adapter is merged in. All ranks must iterate together, so the controller sends them `ActorWeights`.
         """
+        max_bytes = max_bytes or self.config.actor_rollout_ref.rollout.update_weights_bucket_megabytes * 2**20
         bucket, size = dict[str, Tensor](), 0
         for name, weight in lora.merged_weights(self.module.model, partial(gather, device=self.device)):
             if bucket and size + weight.nbytes > max_bytes:

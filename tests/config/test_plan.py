@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -68,7 +69,7 @@ def test_the_arithmetic_of_a_long_context_job(plan):
         "old log-prob pass: off, because a batch has several updates",
     ):
         assert part in text
-    assert "no sglang engine" in text.partition("A real run here would stop")[2]
+    assert "pip install '.[sglang]'" in text.partition("A real run here would stop")[2]
 
 
 def test_keys_without_effect_are_listed_with_the_reason(plan):
@@ -94,7 +95,7 @@ def test_the_plan_names_pools_shards_and_adapters(plan):
     )
     for part in (
         "10 workers on cpu",
-        "2 nodes x 4 workers for: actor, reference.",
+        "2 nodes x 4 workers for: actor, reference, engine.",
         "1 node x 2 workers for: critic.",
         "The actor: 2 copies, each in 4 shards; LoRA of rank 8; 2 workers share each sequence",
         "The reference: the actor with its adapter off",
@@ -171,7 +172,7 @@ def test_log_prob_passes_follow_the_actor_unless_set(overrides, update, referenc
         ("trainer.nnodes=2", "trainer.nnodes=2 needs a Ray cluster"),
         (f"{ACTOR}.fsdp_config.fsdp_size=0", "fsdp_size=0 does not divide"),
         (f"{MODEL}.lora_adapter_path=./absent", "not a folder with an adapter_config.json"),
-        (f"{ROLLOUT}.name=vllm", "no vllm engine"),
+        (f"{ROLLOUT}.name=vllm", "needs the vllm package"),
         (f"{MODEL}.path=./absent", "not a folder with a config.json"),
         ("custom_reward_function.path=absent.py", "absent.py does not exist"),
     ],
@@ -179,3 +180,47 @@ def test_log_prob_passes_follow_the_actor_unless_set(overrides, update, referenc
 def test_a_real_run_stops_at_what_it_cannot_do(override, message):
     with pytest.raises(ConfigError, match=message):
         run_ppo(quick_config([*BASE, override]))
+
+
+@pytest.mark.parametrize(
+    ("installed", "device", "engine"),
+    [
+        (("vllm", "sglang"), "cuda", "vllm"),
+        (("sglang",), "cuda", "sglang"),
+        ((), "cuda", "torch"),
+        (("vllm",), "cpu", "torch"),
+    ],
+)
+def test_auto_is_an_installed_engine_on_gpu(monkeypatch, installed, device, engine):
+    monkeypatch.setattr("hpo.config.engines.is_installed", installed.__contains__)
+    assert resolve_layout(quick_config([f"trainer.device={device}"])).engine == engine
+
+
+@pytest.mark.parametrize(
+    ("engine", "sampling", "excess"),
+    [
+        ("vllm", ["temperature=0.6", "top_p=0.5"], math.log(2)),
+        ("vllm", ["temperature=0.6", "top_k=5"], math.inf),
+        ("vllm", ["temperature=0.6"], 0),
+        ("vllm", ["top_p=0.5"], 0),
+        ("sglang", ["temperature=0.6", "top_p=0.5"], 0),
+    ],
+)
+def test_the_plan_says_when_log_probs_are_truncated(plan, engine, sampling, excess):
+    settings = [f"{ROLLOUT}.{each}" for each in (f"name={engine}", *sampling)]
+    config = quick_config(settings)
+    assert resolve_passes(config, resolve_layout(config)).log_prob_excess == pytest.approx(excess)
+    assert ("after top-k and top-p" in plan(*settings)) == bool(excess)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("tensor_model_parallel_size=4", "does not divide the 2 GPUs"),
+        ("engine_kwargs={block_size: 32}", "goes under its engine's name"),
+        ("engine_kwargs={vllm: {dtype: half}}", "Use actor_rollout_ref.rollout.dtype"),
+    ],
+)
+def test_engine_settings_that_cannot_work_are_refused(plan, setting, message):
+    with pytest.raises(ConfigError, match=message):
+        plan("trainer.device=cuda", "trainer.n_gpus_per_node=2", f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.{setting}")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.runs import ACTOR, MODEL, REPOSITORY, is_running, read_jsonl, wait_until
+from tests.support.runs import ACTOR, MODEL, REPOSITORY, ROLLOUT, is_running, read_jsonl, wait_until
 
 TWO_WORKERS = "trainer.n_gpus_per_node=2"
 PLUGIN_LOSS = """
@@ -64,6 +64,12 @@ def test_roles_on_pools_of_their_own_learn_as_colocated_ones_do(job, cluster, to
         "reward_model.n_gpus_per_node=2",
         "reward_model.ring_attention_size=2",
     )
+    assert_same_run(job, "one", "run")
+
+
+def test_an_engine_on_its_own_pool_samples_as_a_colocated_one_does(job, cluster):
+    job.run(name="one")
+    job.run(TWO_WORKERS, "actor_rollout_ref.hybrid_engine=false", f"{ROLLOUT}.update_weights_bucket_megabytes=0.01")
     assert_same_run(job, "one", "run")
 
 

@@ -310,3 +310,11 @@ def test_a_failing_reward_ends_the_process_with_the_users_traceback_alone(job):
     assert errors.startswith("Error: The reward failed") and errors.endswith("KeyError: 'answer'\n")
     assert 'broken.py", line 2' in errors and len(errors.splitlines()) < 8
     assert job.metrics() == []
+
+
+def test_an_engine_that_disagrees_with_the_trainer_gets_a_loud_warning(job, capsys):
+    job.run(f"{ROLLOUT}.dtype=bf16", name="within")
+    assert "WARNING" not in capsys.readouterr().err
+    job.run(f"{ROLLOUT}.dtype=bf16", f"{ROLLOUT}.logprob_diff_warning=1e-4")
+    errors = capsys.readouterr().err
+    assert (errors.count("the engine and the trainer disagree"), errors.count("The likely causes")) == (2, 1)

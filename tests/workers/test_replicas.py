@@ -1,63 +1,26 @@
 """The torch engine as one replica a worker, fed from the actor's shards."""
 
-import asyncio
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from hpo.background import BackgroundLoop
 from hpo.errors import EngineError, WorkerError
-from hpo.workers.actor import ActorWeights
-from hpo.workers.rollout import EngineSetup, StopReason, TorchEngine
-from hpo.workers.rollout.replica import RolloutWorker
-from hpo.workers.rollout.replicated import ReplicatedEngine
+from hpo.workers.rollout import StopReason, TorchEngine
+from tests.support.engines import Driven
 from tests.support.plain import load_plain, plain_log_probs
 from tests.support.runs import ACTOR, MODEL, wait_until
 from tests.support.steps import Step, make_groups
 from tests.workers.test_torch_engine import PROMPTS, generate, request, tokens_of, uneven_requests
 
 
-class ProbedReplica(RolloutWorker):
-    def run(self, function):
-        return function(self.engine)
-
-
-class Replicas:
-    def __init__(self, step, pool, tokenizer, loop):
-        self.step, self.loop, actor = step, loop, step.roles["actor"].workers
-        self.workers = pool.colocate(ProbedReplica, step.config, step.layout, actor)
-        self.setup = EngineSetup(config=step.config, layout=step.layout, tokenizer=tokenizer)
-        self.engine = ReplicatedEngine(self.setup, self.workers)
-        self.sync(0)
-
-    def sync(self, version):
-        for call in (self.engine.pause(), self.engine.sleep(), self.engine.wake()):
-            self.loop.run(call)
-        self.loop.run(self.engine.load_weights(ActorWeights(self.step.roles["actor"].workers), version))
-        self.loop.run(self.engine.resume())
-
-    def start(self, requests):
-        async def together():
-            return await asyncio.gather(*map(self.engine.generate, requests))
-
-        return self.loop.submit(together())
-
-    def on_engines(self, function):
-        return self.workers.execute_all_sync("run", function)
-
-
 @pytest.fixture
 def replicas(model_folder, pool, tokenizer):
-    @contextmanager
     def make(*settings, name="llama"):
         step = Step(model_folder(name), f"{ACTOR}.optim.lr=1e-2", *settings, groups=[], pool=pool(2))
-        made = Replicas(step, pool(2), tokenizer, BackgroundLoop("test"))
-        yield made
-        made.loop.close()
-        made.workers.shutdown()
+        return closing(Driven(step, tokenizer, pool(2)))
 
     return make
 
@@ -75,7 +38,7 @@ def test_replicas_sample_what_one_engine_does_and_prefill_a_group_once(replicas)
     with replicas() as made:
         made.on_engines(count_prefills)
         assert tokens_of(made.start(grouped_requests()).result()) == tokens_of(
-            generate(TorchEngine(made.setup), grouped_requests())
+            generate(TorchEngine(replace(made.setup, weights_follow=False)), grouped_requests())
         )
         assert made.on_engines(lambda engine: engine.prefilled) == [[19], [1, 8]]
 

@@ -10,11 +10,13 @@ from hpo.workers.rollout.engine import (
     get_engine_cls,
     register_engine,
 )
+from hpo.workers.rollout.external import ExternalEngine
 from hpo.workers.rollout.torch_engine import TorchEngine
 
 __all__ = [
     "Engine",
     "EngineSetup",
+    "ExternalEngine",
     "Generation",
     "GenerationRequest",
     "SamplingParams",

@@ -7,10 +7,12 @@ from enum import StrEnum
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
+from hpo.config.worker_schema import DTYPES
 from hpo.registry import ENGINES
 
 register_engine = ENGINES.register
@@ -46,7 +48,8 @@ class GenerationRequest:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Generation:
     token_ids: np.ndarray
-    # Under the whole distribution at the request's temperature (1 if greedy), whatever top-k and top-p are.
+    # Under the whole distribution at the request's temperature (1 if greedy), whatever top-k and top-p are. For vLLM's
+    # exception, see `reports_truncated_log_probs`.
     log_probs: np.ndarray
     versions: np.ndarray  # Of the weights that sampled each token.
     stop_reason: StopReason
@@ -59,6 +62,7 @@ class EngineSetup:
     tokenizer: Any
     actor_model: Any = None  # The actor's transformers model, when it is whole and in this process.
     weights_follow: bool = False  # `load_weights` comes before any request, so none need be read from disk.
+    replica: int = 0
 
 
 class Engine(ABC):
@@ -101,10 +105,15 @@ class Engine(ABC):
 
     @abstractmethod
     async def wake(self) -> None:
-        """Take that memory again."""
+        """Take the weights' memory again. The cache's may wait until `resume`."""
 
     async def close(self) -> None:
         await self.abort()
+
+
+def engine_dtype(config: Config, layout: Layout) -> torch.dtype:
+    roles = config.actor_rollout_ref
+    return getattr(torch, DTYPES.get(roles.rollout.dtype) or layout.compute_dtype(roles.actor.fsdp_config))
 
 
 def get_engine_cls(name: str) -> type[Engine]:

@@ -1,4 +1,4 @@
-"""One replica of an engine, in a worker's process beside its shard of the actor."""
+"""One replica of an engine, in a worker's process."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -9,25 +9,33 @@ from typing import Any
 from hpo.background import BackgroundLoop
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
-from hpo.errors import HpoError
-from hpo.models.loading import load_tokenizer
+from hpo.errors import EngineError
+from hpo.models.loading import load_tokenizer, own_device
+from hpo.models.process_groups import join_world
 from hpo.single_controller.base import Worker
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
 from hpo.workers.rollout.engine import EngineSetup, Generation, GenerationRequest, get_engine_cls
+from hpo.workers.rollout.external.engine import open_transport
 
-Outcome = Generation | HpoError | None  # None for a request that was cancelled.
+Outcome = Generation | EngineError | None  # None for a request that was cancelled.
 _POLL_SECONDS = 10
 
 
 class RolloutWorker(Worker):
     """Requests go in and results come out in batches, each under the ticket that the controller gave it."""
 
-    def __init__(self, config: Config, layout: Layout, actor: Any) -> None:
-        tokenizer = load_tokenizer(config.actor_rollout_ref.model)
+    def __init__(self, config: Config, layout: Layout, actor: Any = None) -> None:
+        """Of the workers of a replica with tensor parallelism, only the first has the engine."""
+        replica, place = divmod(self.rank, layout.workers_per_replica)
+        tokenizer, model = load_tokenizer(config.actor_rollout_ref.model), actor and actor.policy()
         setup = EngineSetup(
-            config=config, layout=layout, tokenizer=tokenizer, actor_model=actor.policy(), weights_follow=True
+            config=config, layout=layout, tokenizer=tokenizer, actor_model=model, weights_follow=True, replica=replica
         )
-        self.engine = get_engine_cls(layout.engine)(setup)
+        if layout.workers_per_replica > 1:
+            join_world(own_device(layout.device), config.actor_rollout_ref.nccl_timeout)
+        self._transport = open_transport(setup)[0] if place else None
+        if not place:
+            self.engine = get_engine_cls(layout.engine)(setup)
         self._loop = BackgroundLoop("hpo-replica")
         self._running: dict[int, asyncio.Task[Generation]] = {}
         self._finished: SimpleQueue[tuple[int, asyncio.Task[Generation]]] = SimpleQueue()
@@ -61,15 +69,25 @@ class RolloutWorker(Worker):
     @register(Dispatch.ONE_TO_ALL, blocking=False)
     def control(self, method: str, *arguments: Any) -> None:
         """Run one of the engine's methods that return nothing."""
-        self._loop.run(getattr(self.engine, method)(*arguments))
+        if self._transport is None:
+            self._loop.run(getattr(self.engine, method)(*arguments))
+        elif method == "load_weights":
+            self._transport.follow(arguments[0])
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def release_memory(self) -> None:
+        """Every GPU of a replica must have room before its engine wakes."""
+        if self._transport:
+            self._transport.release_memory()
 
     def close(self) -> None:
-        self._loop.run(self.engine.close())
+        if self._transport is None:
+            self._loop.run(self.engine.close())
         self._loop.close()
 
 
 def _outcome(task: "asyncio.Task[Generation]") -> Outcome:
     try:
         return None if task.cancelled() else task.result()
-    except HpoError as error:  # About this request, and not the engine.
+    except EngineError as error:  # About this request, and not the engine.
         return error

@@ -1,10 +1,10 @@
-"""The controller's view of an engine that has a replica in every worker."""
+"""The controller's view of an engine that has replicas in workers."""
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -41,7 +41,7 @@ class ReplicatedEngine(Engine):
         super().__init__(setup)
         self.reproducible = workers.is_reproducible()
         self._workers = workers
-        self._replicas = [_Replica(rank) for rank in range(workers.world_size)]
+        self._replicas = [_Replica(rank) for rank in range(0, workers.world_size, setup.layout.workers_per_replica)]
         self._homes: dict[str | int, _Home] = {}
         self._tickets = count()
         self._send_is_due = False
@@ -114,6 +114,7 @@ class ReplicatedEngine(Engine):
         await self._on_all("pause")
 
     async def resume(self) -> None:
+        await self._make_room()
         await self._on_all("resume")
 
     async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
@@ -125,10 +126,40 @@ class ReplicatedEngine(Engine):
         await self._on_all("sleep")
 
     async def wake(self) -> None:
+        await self._make_room()
         await self._on_all("wake")
+
+    async def _make_room(self) -> None:
+        if self.setup.layout.workers_per_replica > 1:
+            await in_daemon_thread(self._workers.release_memory().get)
 
     async def close(self) -> None:
         """The replicas end with their workers, which after a failure might never answer."""
         for replica in self._replicas:
             if replica.reader:
                 replica.reader.cancel()
+
+
+class DistantEngine(ReplicatedEngine):
+    """Its replicas are on a pool of their own. The groups are those of `relay.py`, on the actor's pool and on that."""
+
+    def __init__(
+        self, setup: EngineSetup, workers: "RayWorkerGroup", sender: "RayWorkerGroup", receiver: "RayWorkerGroup"
+    ) -> None:
+        super().__init__(setup, workers)
+        self._sender, self._receiver = sender, receiver
+        address = sender.listen()
+        connecting = sender.connect()
+        receiver.connect(*address)
+        connecting.get()
+
+    async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
+        sending = self._sender.send(buckets)
+        received: Any = self._receiver
+        await asyncio.gather(in_daemon_thread(sending.get), super().load_weights(received, version))
+
+    async def sleep(self) -> None:
+        """Nobody else needs its memory."""
+
+    async def wake(self) -> None:
+        """It never sleeps."""

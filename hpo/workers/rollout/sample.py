@@ -30,6 +30,12 @@ class Sample:
         self.room = self.params.max_tokens - len(self.tokens)  # Tokens that may yet follow that context.
         self._tokens_in_context = len(self.tokens)
 
+    def restore(self, earlier: Generation) -> None:
+        """Go on from where an aborted request was."""
+        self.tokens, self.log_probs = earlier.token_ids.tolist(), earlier.log_probs.tolist()
+        self.versions = earlier.versions.tolist()
+        self.rebase()
+
     @property
     def own_length(self) -> int:
         """Tokens sampled since the prefill."""

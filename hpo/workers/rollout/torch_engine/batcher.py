@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from hpo.workers.rollout.sample import Decode, Sample
 from hpo.workers.rollout.torch_engine.decoders import Decoder
-from hpo.workers.rollout.torch_engine.sample import Decode, Sample
 from hpo.workers.rollout.torch_engine.sampling import choose_tokens
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hpo.models.attention import hidden_states, packed_attention
 from hpo.models.packing import joined, pack
+from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.decode_attention import DecodeAttention
 from hpo.workers.rollout.torch_engine.kv_cache import KVRows, KVShape
-from hpo.workers.rollout.torch_engine.sample import Sample
 
 _FIRST_WIDTH = 64  # Places for a sample's own tokens. They double when full, so copies are rare.
 

@@ -5,20 +5,16 @@ from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from hpo.config.worker_schema import DTYPES, RolloutConfig
 from hpo.errors import EngineError
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
-from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, register_engine
+from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, engine_dtype, register_engine
+from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.batcher import Batcher
 from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
-from hpo.workers.rollout.torch_engine.sample import Sample
+from hpo.workers.rollout.torch_engine.kv_cache import GIB, cache_budget
 from hpo.workers.rollout.torch_engine.weight_copy import WeightCopy
-
-_GIB = 1 << 30
-_CPU_CACHE_GIB = 4  # A constant, since a budget that followed the free memory would change the batching.
 
 
 @register_engine("torch")
@@ -31,7 +27,7 @@ class TorchEngine(Engine):
         self.reproducible = self.model.device.type == "cpu"
         decoder_class = SharedPrefixDecoder if is_packed(self.model) else PlainDecoder
         self.batcher = Batcher(
-            decoder_class(self.model, _cache_budget(rollout, self.model.device)),
+            decoder_class(self.model, cache_budget(rollout, self.model.device)),
             partial(setup.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
             rollout.max_num_seqs,
             rollout.max_num_batched_tokens,
@@ -66,7 +62,7 @@ class TorchEngine(Engine):
         decoder = self.batcher.decoder
         if (needed := decoder.footprint([sample])) > decoder.budget_tokens:
             raise EngineError(
-                f"One sample of up to {needed:,} tokens needs {needed * decoder.shape.bytes_per_token / _GIB:.3g} GiB "
+                f"One sample of up to {needed:,} tokens needs {needed * decoder.shape.bytes_per_token / GIB:.3g} GiB "
                 "of KV cache, which is over the budget. Raise actor_rollout_ref.rollout.kv_cache_gib."
             )
 
@@ -147,15 +143,9 @@ class TorchEngine(Engine):
 def _own_copy(setup: EngineSetup) -> WeightCopy | None:
     """None if the engine can decode from the actor's own weights."""
     roles, actor = setup.config.actor_rollout_ref, setup.actor_model
-    dtype = getattr(torch, DTYPES.get(roles.rollout.dtype) or setup.layout.compute_dtype(roles.actor.fsdp_config))
+    dtype = engine_dtype(setup.config, setup.layout)
     if actor is not None and actor.dtype == dtype:
         return None
     return WeightCopy(
         (load_skeleton if setup.weights_follow else load_model)(roles.model, dtype), own_device(setup.layout.device)
     )
-
-
-def _cache_budget(rollout: RolloutConfig, device: torch.device) -> int:
-    if rollout.kv_cache_gib is not None or device.type == "cpu":
-        return int((rollout.kv_cache_gib or _CPU_CACHE_GIB) * _GIB)
-    return int(rollout.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory)

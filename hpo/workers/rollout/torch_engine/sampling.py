@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hpo.errors import EngineError
-from hpo.workers.rollout.torch_engine.sample import Sample
+from hpo.workers.rollout.sample import Sample
 
 _NUCLEUS_GUESS = 1024  # Most nuclei are smaller, which saves sorting the vocabulary.
 

@@ -1,0 +1,43 @@
+"""What is known of the engines without importing them."""
+
+import importlib.util
+import math
+
+from hpo.config.worker_schema import RolloutConfig
+
+TORCH_ENGINE_NAMES = ("auto", "hf", "torch")
+EXTERNAL_ENGINE_NAMES = ("vllm", "sglang")
+# The arguments that `engine_kwargs` may not change, and the key that sets each, if one does.
+RESERVED_ARGUMENTS: dict[str, str | None] = {
+    **dict.fromkeys(("tensor_parallel_size", "tp_size"), "rollout.tensor_model_parallel_size"),
+    **dict.fromkeys(("hf_overrides", "json_model_override_args"), "model.override_config"),
+    **dict.fromkeys(("enable_sleep_mode", "enable_memory_saver"), "rollout.free_cache_engine"),
+    **dict.fromkeys(("model", "model_path"), "model.path"),
+    "dtype": "rollout.dtype",
+    "load_format": "rollout.load_format",
+    **dict.fromkeys(("pipeline_parallel_size", "pp_size", "data_parallel_size", "dp_size", "nnodes", "base_gpu_id")),
+    **dict.fromkeys(("logprobs_mode", "skip_tokenizer_init", "incremental_streaming_output")),
+    **dict.fromkeys(("worker_extension_cls", "weight_transfer_config", "custom_weight_loader")),
+}
+
+
+def is_installed(engine: str) -> bool:
+    return importlib.util.find_spec(engine) is not None
+
+
+def choose_engine(name: str, device: str) -> str:
+    if name == "auto" and device == "cuda":
+        return next(filter(is_installed, EXTERNAL_ENGINE_NAMES), "torch")
+    return "torch" if name in TORCH_ENGINE_NAMES else name
+
+
+def reports_truncated_log_probs(engine: str, rollout: RolloutConfig) -> bool:
+    """vLLM has log-probs from before the temperature or from after top-k and top-p, and none from in between."""
+    return engine == "vllm" and rollout.truncates and rollout.temperature != 1
+
+
+def log_prob_excess(engine: str, rollout: RolloutConfig) -> float:
+    """By how much the engine's log-prob may rightly exceed the trainer's. Top-p keeps at least that much mass."""
+    if not reports_truncated_log_probs(engine, rollout):
+        return 0.0
+    return math.inf if rollout.top_k > 0 else -math.log(rollout.top_p)

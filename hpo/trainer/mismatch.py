@@ -1,0 +1,38 @@
+"""Warning when the engine samples from another distribution than the trainer trains."""
+
+import sys
+
+import torch
+
+from hpo.config.layout import Layout
+from hpo.config.schema import Config
+from hpo.tracking.logger import Metrics
+from hpo.workers.rollout.engine import engine_dtype
+
+_METRIC = "rollout/logprob_diff_mean"
+_CAUSES = """
+The updates are then off-policy. The likely causes:
+  - The engine quantises its weights or its KV cache (see rollout.engine_kwargs), or rollout.dtype is not the actor's.
+  - It reads the model's config in another way, as with RoPE scaling or a sliding window. Try rollout.name=torch.
+  - Its weights or its prefix cache are stale. Then the gap is small at step 1 and grows.
+  - In a mixture of experts, rounding sends tokens to other experts.
+actor_rollout_ref.rollout.logprob_diff_warning sets the threshold."""
+
+
+class MismatchAlarm:
+    def __init__(self, config: Config, layout: Layout) -> None:
+        roles = config.actor_rollout_ref
+        exact = (
+            engine_dtype(config, layout) == torch.float32 and layout.compute_dtype(roles.actor.fsdp_config) == "float32"
+        )
+        self._threshold = roles.rollout.logprob_diff_warning or (1e-3 if exact else 0.05)
+        self._causes = _CAUSES
+
+    def check(self, step: int, metrics: Metrics) -> None:
+        if not metrics.get(_METRIC, 0) <= self._threshold:
+            print(
+                f"WARNING: at step {step} the engine and the trainer disagree: {_METRIC} is {metrics[_METRIC]:.3g}, "
+                f"over {self._threshold:g}.{self._causes}",
+                file=sys.stderr,
+            )
+            self._causes = ""

@@ -1,0 +1,20 @@
+"""What runs within each of SGLang's ranks, as custom weight loaders. The one weight's name is their argument."""
+
+import json
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+def load_shared_file(model: Any, named: list[tuple[str, Tensor]]) -> None:
+    model.load_weights(list(load_file(named[0][0]).items()))
+
+
+def run_on_model(model: Any, named: list[tuple[str, Tensor]]) -> None:
+    """A loader returns nothing, so the result goes to a file."""
+    function, _, folder = named[0][0].partition(" ")
+    Path(folder, f"result-{dist.get_rank()}.json").write_text(json.dumps(resolve_name(function)(model)))

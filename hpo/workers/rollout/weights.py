@@ -1,0 +1,28 @@
+"""Checking a stream of weights against the model that is to take them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpo.errors import EngineError
+from hpo.models.loading import stored_tensors
+
+Buckets = Iterable[Mapping[str, Tensor]]
+
+
+def shapes_of(model: Any) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in stored_tensors(model).items()}
+
+
+def complete(buckets: Buckets, shapes: Mapping[str, torch.Size]) -> Iterator[Mapping[str, Tensor]]:
+    """Pass the buckets on. Raises unless they hold each of these weights once."""
+    missing = dict(shapes)
+    for bucket in buckets:
+        for name, weight in bucket.items():
+            if missing.pop(name, None) != weight.shape:
+                raise EngineError(f"The engine's model has no place for the weight {name} {tuple(weight.shape)}.")
+        yield bucket
+    if missing:
+        raise EngineError(f"The weight update left out {len(missing)} weights, such as {min(missing)}.")
