@@ -30,8 +30,12 @@ docs: $(VENV)/.installed
 
 install: $(VENV)/.installed-dev
 
-$(ENGINES)/.installed: $(wildcard $(ENGINE_SETUP)/*.*)
+$(ENGINES)/.built: $(wildcard $(ENGINE_SETUP)/*.*)
 	PYTHON=$(PYTHON) $(ENGINE_SETUP)/setup.sh $(ENGINES)
+	touch $@
+
+$(ENGINES)/.installed: $(ENGINES)/.built pyproject.toml
+	$(ENGINES)/bin/python -m pip install --quiet -e '.[medea]'
 	touch $@
 
 $(BIN)/python:

@@ -2,14 +2,17 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hpo.config.key_reference import key_reference
 from hpo.config.loading import BASE_CONFIG, load_config
 from hpo.config.schema import Config
 
 
-def parse_command_line(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -> Config:
+def parse_command_line(
+    argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
+) -> Config:
     arguments = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(
         description="Train a language model with reinforcement learning.",
@@ -21,4 +24,4 @@ def parse_command_line(argv: Sequence[str] | None = None, default_config: str = 
     parser.add_argument("--config-name", "-cn", default=default_config, help="ppo_trainer, quickstart, or your YAML")
     parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", help="the folder of your YAML")
     options = parser.parse_intermixed_args(arguments)
-    return load_config(options.overrides, options.config_name, options.config_path)
+    return load_config(options.overrides, options.config_name, options.config_path, defaults)

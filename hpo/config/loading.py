@@ -5,7 +5,7 @@ existing key, and keeps `+typo=1` from getting through.
 """
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -32,11 +32,17 @@ _FILE_LISTS = ("data.train_files", "data.val_files", "plugins")
 
 
 def load_config(
-    overrides: Sequence[str] = (), config_name: str = BASE_CONFIG, config_path: str | Path | None = None
+    overrides: Sequence[str] = (),
+    config_name: str = BASE_CONFIG,
+    config_path: str | Path | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Compose `config_name`, a preset or a YAML file in `config_path`, with `key=value` overrides, and check it."""
+    """Compose `config_name`, a preset or a YAML file in `config_path`, with `key=value` overrides, and check it.
+
+    `defaults`, by dotted key, are a recipe's. They change `ppo_trainer`, and so whatever extends it.
+    """
     rewritten, typed_names = _rewrite(overrides)
-    composed = _compose(rewritten, config_name.removesuffix(".yaml"), config_path)
+    composed = _compose(rewritten, config_name.removesuffix(".yaml"), config_path, defaults or {})
     config = _apply_schema(_canonical_values(composed, typed_names))
     validate(config)
     return config
@@ -65,14 +71,19 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
     return rewritten, set(typed)
 
 
-def _compose(overrides: list[str], config_name: str, config_path: str | Path | None) -> dict[str, Any]:
+def _compose(
+    overrides: list[str], config_name: str, config_path: str | Path | None, defaults: Mapping[str, Any]
+) -> dict[str, Any]:
     folder = None if config_path is None else Path(config_path).expanduser().resolve()
     if folder and not folder.is_dir():
         raise ConfigError(f"--config-path {config_path}: no such folder")
     own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
     presets = {path.stem: OmegaConf.load(path) for path in _PRESETS.glob("*.yaml")}
     store = ConfigStore.instance()  # Searched from any folder, so a user's YAML can extend what is in it.
-    for name, node in {BASE_CONFIG: OmegaConf.create(asdict(Config())), **presets}.items():
+    base = OmegaConf.create(asdict(Config()))
+    for name, value in defaults.items():
+        OmegaConf.update(base, name, value)
+    for name, node in {BASE_CONFIG: base, **presets}.items():
         store.store(name=name, node=node)
         if name in own_names:  # Hydra would take ours for a schema of the user's file.
             del store.repo[f"{name}.yaml"]
@@ -94,6 +105,9 @@ def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
         name = f"{prefix}{part}"
         if isinstance(value, dict) and spellings.canonical(name) not in _DEFAULTS:
             yield from _leaves(value, f"{name}.")
+        elif isinstance(value, dict) and (aliased := [key for key in value if f"{name}.{key}" in spellings.ALIASES]):
+            yield name, {key: item for key, item in value.items() if key not in aliased}
+            yield from _leaves({key: value[key] for key in aliased}, f"{name}.")
         else:
             yield name, value
 

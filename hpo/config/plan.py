@@ -60,7 +60,8 @@ def _run(config: Config) -> Iterator[str]:
     scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
     reward = config.reward_model
     if not reward.enable:
-        yield f"Rewards by the {reward.reward_manager} manager, with {scorer}."
+        is_known_to_call_it = function.path or reward.reward_manager in REWARD_MANAGERS.built_in
+        yield f"Rewards by the {reward.reward_manager} manager{f', with {scorer}' if is_known_to_call_it else ''}."
     elif reward.reward_manager in REWARD_MANAGERS.built_in:
         yield f"Rewards by the model {reward.model.path}. Validation uses {scorer} instead, if the rows allow."
     else:

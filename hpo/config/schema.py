@@ -69,9 +69,18 @@ class AlgorithmConfig(Section):
 
 
 @dataclass
+class OverlongBufferConfig(Section):
+    enable: bool = key(False, "The dapo manager lowers the score of a response that ends near the length cap")
+    len: int = key(0, "The tokens before the cap over which the penalty grows", at_least=0)
+    penalty_factor: float = key(0.0, "The penalty at the cap", at_least=0)
+    log: bool = hint(False, "the penalty is always logged")
+
+
+@dataclass
 class RewardConfig(PoolConfig, RoleConfig):
     reward_manager: str = key("naive", "A registered reward manager")
     reward_kwargs: dict[str, Any] = key({}, "Arguments of the manager's constructor")
+    overlong_buffer: OverlongBufferConfig = section(OverlongBufferConfig)
     timeout: float = key(60.0, "Seconds a sample, not counting start-up and queueing", above=0)
     max_error_rate: float = key(0.2, "The share of a step's samples that may fail", at_least=0, at_most=1)
     num_workers: int | None = key(None, "Processes of a plain reward function. Null is one a core, to 8", at_least=1)

@@ -82,6 +82,7 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
     yield not actor.use_kl_loss, "use_kl_loss is false", _under(_ACTOR, "kl_loss_coef", "kl_loss_type")
     yield not algorithm.use_kl_in_reward, "use_kl_in_reward is false", _under("algorithm", "kl_penalty", "kl_ctrl")
     yield algorithm.kl_ctrl.type == "fixed", "kl_ctrl is fixed", _under("algorithm.kl_ctrl", "target_kl", "horizon")
+    yield not config.reward_model.overlong_buffer.enable, "the buffer is off", ["reward_model.overlong_buffer"]
     filtering = algorithm.filter_groups
     yield not filtering.enable, "filter_groups is off", ["algorithm.filter_groups", "data.gen_batch_size"]
     yield filtering.max_num_gen_batches <= 0, "max_num_gen_batches sets no cap", ["data.gen_batch_size"]

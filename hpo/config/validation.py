@@ -108,7 +108,7 @@ def _engine_argument_problems(by_engine: dict[str, Any]) -> Iterator[str]:
 
 
 def _reward_problems(config: Config) -> Iterator[str]:
-    reward, function, groups = config.reward_model, config.custom_reward_function, config.algorithm.filter_groups
+    reward, function = config.reward_model, config.custom_reward_function
     if function.path is None and (function.reward_kwargs or function.name != "compute_score"):
         yield "custom_reward_function.name and .reward_kwargs need custom_reward_function.path."
     if reward.enable and reward.model.path is None:
@@ -120,5 +120,10 @@ def _reward_problems(config: Config) -> Iterator[str]:
             f"The {reward.reward_manager} manager takes no reward_model.reward_kwargs. "
             "Arguments of a reward function go in custom_reward_function.reward_kwargs."
         )
-    if groups.enable and groups.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
-        yield "This version cannot filter groups by seq_final_reward with KL in the reward. Use seq_reward."
+    buffer, cap = reward.overlong_buffer, reward.reward_kwargs.get("max_resp_len") or config.data.max_response_length
+    if buffer.enable and not (isinstance(cap, int) and 0 < buffer.len <= cap):
+        yield f"reward_model.overlong_buffer.len={buffer.len} must be from 1 to the response length, {cap}."
+    if buffer.enable and buffer.penalty_factor == 0:
+        yield "reward_model.overlong_buffer.penalty_factor is 0, so the buffer would do nothing."
+    if buffer.enable and reward.reward_manager in registry.REWARD_MANAGERS.built_in:
+        yield f"The {reward.reward_manager} manager has no overlong buffer. Set reward_model.reward_manager=dapo."

@@ -21,15 +21,16 @@ class Advantages:
         self._estimator = get_adv_estimator_fn(self._config.adv_estimator)
         self.kl_controller = get_kl_controller(self._config.kl_ctrl)
 
+    def kl(self, episodes: Episodes) -> torch.Tensor:
+        kl = kl_penalty(episodes.padded("old_log_probs"), episodes.padded("ref_log_prob"), self._config.kl_penalty)
+        return kl * episodes.padded("response_mask")
+
     def add_to(self, batch: DataProto) -> dict[str, float]:
         """Add token_level_rewards, advantages and returns to the batch. Returns the KL penalty's metrics."""
         episodes, metrics = Episodes(batch), {}
         rewards, mask = episodes.padded("token_level_scores"), episodes.padded("response_mask").long()
         if self._config.use_kl_in_reward:
-            kl = (
-                kl_penalty(episodes.padded("old_log_probs"), episodes.padded("ref_log_prob"), self._config.kl_penalty)
-                * mask
-            )
+            kl = self.kl(episodes)
             coefficient, mean_kl = self.kl_controller.value, masked_mean(kl, mask, axis=-1).mean().item()
             rewards = rewards - coefficient * kl
             self.kl_controller.update(mean_kl, len(mask))

@@ -23,7 +23,7 @@ from hpo.tracking.logger import RunInfo
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.checkpoints import Checkpoints, latest_in
 from hpo.trainer.collector import Collector
-from hpo.trainer.group_filters import VariedGroups
+from hpo.trainer.group_filters import configured_filter
 from hpo.trainer.launcher import Launcher
 from hpo.trainer.learned_reward import LearnedReward, RewardInputs
 from hpo.trainer.learner import Learner
@@ -33,6 +33,8 @@ from hpo.trainer.reporter import Reporter
 from hpo.trainer.reward_setup import (
     build_reward_manager,
     check_rows_can_be_scored,
+    check_rows_suit_manager,
+    prepare_manager,
     rules_can_validate,
     start_reward_function,
 )
@@ -45,6 +47,7 @@ from hpo.trainer.validation import Validator
 from hpo.workers.actor import ActorWeights, ActorWorker
 from hpo.workers.critic import CriticWorker
 from hpo.workers.reference import ReferenceWorker
+from hpo.workers.reward_manager import AbstractRewardManager
 from hpo.workers.reward_model import RewardModelWorker
 from hpo.workers.rollout import EngineSetup
 
@@ -78,6 +81,8 @@ class _Job:
         self._tokenizer = load_tokenizer(config.actor_rollout_ref.model)
         function = resources.enter_context(closing(start_reward_function(config)))
         self._manager = build_reward_manager(config, self._tokenizer, function)
+        if isinstance(self._manager, AbstractRewardManager):
+            resources.callback(self._manager.close)
         padding = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0)
         self._pad_token_id = next(token for token in padding if token is not None)
         self._rules = Scorer(self._manager, config.reward_model, self._pad_token_id)
@@ -87,6 +92,7 @@ class _Job:
 
     def validate(self) -> None:
         dataset, directory = self._dataset(training=False), self._directory()
+        prepare_manager(self._manager)
         actor = self._role("actor", ActorWorker)
         if directory.resume:
             actor.workers.load_state(directory.resume.folder / "actor", with_optimizer=False)
@@ -97,18 +103,18 @@ class _Job:
             report.metrics(step, validator.validate(step, report))
 
     def train(self) -> None:
-        config, filtering = self._config, self._config.algorithm.filter_groups
+        config = self._config
         dataset = self._dataset(training=True)
         sampler, total_steps = self._sampler(len(dataset))
         validation_set = self._dataset(training=False) if config.data.val_files else None
         directory = self._directory()
+        prepare_manager(self._manager)
         if config.trainer.export_final or config.trainer.save_freq > 0:
             self._launcher.check_shared(directory.checkpoints.folder)
 
         learner = self._learner(total_steps)
         rollout = self._rollout(learner.actor, self._scorer)
-        group_filter = VariedGroups(filtering.metric) if filtering.enable else None
-        collector = Collector(config, dataset, sampler, rollout, group_filter)
+        collector = Collector(config, dataset, sampler, rollout, configured_filter(config, learner.final_rewards))
         state = RunState(config, directory.checkpoints, learner, collector)
         if directory.resume:
             state.restore(directory.resume.folder, directory.resume.state)
@@ -125,6 +131,7 @@ class _Job:
 
     def _dataset(self, training: bool) -> PromptDataset:
         records, remark = load_records(self._config.data, training), None
+        check_rows_suit_manager(records, self._manager, self._config.data.prompt_key)
         if not self._reward_inputs:
             remark = check_rows_can_be_scored(records, self._config)
         elif not training:

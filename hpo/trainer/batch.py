@@ -37,7 +37,7 @@ def build_batch(groups: Sequence[Group]) -> DataProto:
             "episode_tokens": int(trajectory.sampled.sum()),
             "reward_baseline": group.baseline.score if group.baseline else 0.0,
         }
-        rows += [
+        own = [
             {
                 "prompt_ids": row.prompt_ids,
                 "response_ids": row.response_ids,
@@ -50,6 +50,7 @@ def build_batch(groups: Sequence[Group]) -> DataProto:
             for row, row_scores in zip(trajectory.rows, scores[:-1], strict=True)
             if len(row.response_ids)
         ]
+        rows += [row | more for row, more in zip(own, sample.computed, strict=True)] if sample.computed else own
     columns = {
         name: (np.array if name in _NUMBER_COLUMNS else object_column)([row[name] for row in rows]) for name in rows[0]
     }

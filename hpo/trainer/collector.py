@@ -51,7 +51,8 @@ class Collector:
         self._run_ahead = config.async_training.max_staleness * self._batch_size
         # Starting a replacement the moment a reward rejects a group lets timing decide what the engine batches.
         timing_is_free = self._run_ahead > 0 or not rollout.engine.reproducible
-        self._refills_at_once = timing_is_free and rollout.scorer.scope == "group"
+        judged_at_once = rollout.scorer.scope == "group" and group_filter is not None and group_filter.scope == "group"
+        self._refills_at_once = timing_is_free and judged_at_once
         self._started: deque[tuple[Draw, asyncio.Task[Group]]] = deque()
         self._to_restart: deque[Draw] = deque()  # In flight when the checkpoint was written.
 
@@ -65,7 +66,7 @@ class Collector:
             self._rollout.scorer.score_if_batch_scope(wave)
             step.reward_seconds += time.perf_counter() - max(group.generated_at for group in wave)
             step.error_rate = self._check_errors(step)
-            step.groups += [group for group in wave if self._passes(group)]
+            step.groups += self._passing(wave)
         if self._filter and self._filter.scope == "batch":
             step.groups = [
                 group for group, keep in zip(step.groups, self._filter.keep(step.groups), strict=True) if keep
@@ -93,7 +94,7 @@ class Collector:
                 step.scored += group.everything
                 if any(sample.error for sample in group.everything):
                     self._check_errors(step, still_to_come=outstanding)
-                if self._refills_at_once and not self._passes(group):
+                if self._refills_at_once and not self._passing([group]):
                     wanted += 1
             elif taken:
                 break
@@ -123,8 +124,10 @@ class Collector:
         step.draws, step.epoch = step.draws + 1, draw.epoch
         return task
 
-    def _passes(self, group: Group) -> bool:
-        return self._filter is None or self._filter.scope == "batch" or self._filter.keep([group])[0]
+    def _passing(self, groups: list[Group]) -> list[Group]:
+        if self._filter is None or self._filter.scope == "batch":
+            return groups
+        return [group for group, keep in zip(groups, self._filter.keep(groups), strict=True) if keep]
 
     def _check_errors(self, step: Collected, still_to_come: int = 0) -> float:
         expected = len(step.scored) + still_to_come * (self._n + self._config.needs_greedy_baseline)

@@ -20,6 +20,8 @@ class Sample:
     token_scores: np.ndarray | None = None  # Lined up with `trajectory.response_ids`.
     extras: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    # Columns of the batch that a filter has had computed already: a dictionary for each row that has a response.
+    computed: list[dict[str, np.ndarray]] = field(default_factory=list)
 
     @property
     def score(self) -> float:

@@ -1,5 +1,6 @@
 """The learning half of a step: score with the reference and the critic, estimate advantages, update."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from hpo.config.schema import Config
 from hpo.protocol import DataProto
 from hpo.tracking.logger import Metrics
 from hpo.trainer.advantages import Advantages
+from hpo.trainer.batch import Episodes, build_batch
+from hpo.trainer.groups import Group, Sample
 from hpo.trainer.metrics import batch_metrics, policy_metrics, timed
 from hpo.trainer.roles import Role
 from hpo.trainer.schedule import learning_rate
@@ -26,14 +29,31 @@ class Learner:
 
     def score(self, batch: DataProto, step: int, metrics: Metrics) -> None:
         """Add what the advantages and the losses need from the models as they are now."""
-        if self.config.algorithm.use_kl_in_reward:
-            self._add_old_log_probs(batch, np.ones(len(batch), dtype=bool), step, metrics)
-        if self.reference:
+        if "ref_log_prob" in batch.non_tensor_batch:  # `final_rewards` has run both passes.
+            metrics |= policy_metrics(batch, step - 1, self.passes.log_prob_excess)
+        elif self.reference:
+            if self.config.algorithm.use_kl_in_reward:
+                self._add_old_log_probs(batch, np.ones(len(batch), dtype=bool), step, metrics)
             with timed(metrics, "ref"):
                 batch.union(self.reference.infer("compute_ref_log_prob", batch, self.passes.reference))
         if self.critic:
             with timed(metrics, "values"):
                 batch.union(self.critic.infer("compute_values", batch, self.passes.critic.batching))
+
+    def final_rewards(self, groups: Sequence[Group]) -> dict[Sample, float]:
+        """Each usable sample's reward after the KL penalty. The samples keep the log-probs, for `score`."""
+        if not (samples := [sample for group in groups for sample in group.usable]):
+            return {}
+        assert self.reference is not None
+        batch = build_batch(groups)
+        columns = self.actor.infer("compute_log_prob", batch, self.passes.old_log_prob).non_tensor_batch
+        columns["old_log_probs"] = columns["log_probs"]
+        columns |= self.reference.infer("compute_ref_log_prob", batch, self.passes.reference).non_tensor_batch
+        batch.non_tensor_batch |= columns
+        for row, episode in enumerate(batch.non_tensor_batch["episode"]):
+            samples[episode].computed.append({name: column[row] for name, column in columns.items()})
+        penalties = self.advantages.kl_controller.value * self.advantages.kl(Episodes(batch)).sum(-1)
+        return {sample: sample.score - penalty for sample, penalty in zip(samples, penalties.tolist(), strict=True)}
 
     def estimate_advantages(self, batch: DataProto, step: int, metrics: Metrics) -> None:
         with timed(metrics, "adv"):

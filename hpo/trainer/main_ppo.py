@@ -1,7 +1,8 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hpo.config.command_line import parse_command_line
 from hpo.config.layout import Layout, cluster_address, resolve_layout
@@ -39,12 +40,14 @@ def _plan_and_run(config: Config, layout: Layout) -> None:
         run(config, layout, passes)
 
 
-def main(argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG) -> None:
+def main(
+    argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
+) -> None:
     # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with exit_on_error():
-            run_ppo(parse_command_line(argv, default_config))
+            run_ppo(parse_command_line(argv, default_config, defaults))
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -2,20 +2,27 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from hpo.config.schema import Config, RewardConfig
 from hpo.data.readers import Record
-from hpo.errors import ConfigError, DataError, user_traceback
-from hpo.registry import REWARD_MANAGERS
+from hpo.data.rendering import as_messages
+from hpo.errors import ConfigError, DataError, HpoError, user_traceback
 from hpo.rewards.functions import FunctionSource, RewardFunction
 from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
 from hpo.rewards.scorers import scorer_for
-from hpo.workers.reward_manager import get_reward_manager_cls
+from hpo.workers.reward_manager import AbstractRewardManager, get_reward_manager_cls
+from hpo.workers.reward_manager.abstract import only_calls_function
 
 _MOST_DEFAULT_PROCESSES = 8
+
+
+def _calls_function(config: Config) -> bool:
+    return only_calls_function(get_reward_manager_cls(config.reward_model.reward_manager))
 
 
 def start_reward_function(config: Config) -> RewardFunction:
@@ -26,8 +33,9 @@ def start_reward_function(config: Config) -> RewardFunction:
             custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins), config.trainer.seed
         )
     function = source.load()
-    if reward.reward_manager in REWARD_MANAGERS.built_in and (custom.path or not reward.enable):
-        names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *reward.reward_kwargs]
+    if _calls_function(config) and (custom.path or not reward.enable):
+        passed_on = reward.reward_kwargs if reward.reward_manager == "batch" else ()
+        names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *passed_on]
         try:
             inspect.signature(function.func).bind(**dict.fromkeys(names) | function.keywords)
         except TypeError as error:
@@ -54,15 +62,56 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
         "reward_fn_key": config.data.reward_fn_key,
     }
     manager_class = get_reward_manager_cls(name)
-    try:
+    takes, buffer = inspect.signature(manager_class).parameters, config.reward_model.overlong_buffer
+    if "overlong_buffer_cfg" in takes:
+        arguments["overlong_buffer_cfg"] = _Settings(asdict(buffer))
+        arguments |= {"max_resp_len": config.data.max_response_length} if "max_resp_len" in takes else {}
+    elif buffer.enable:
+        raise ConfigError(f"The {name} manager has no overlong buffer. Set reward_model.reward_manager=dapo.")
+    with _as_config_error(f"Building the {name} reward manager"):
         return manager_class(**arguments | config.reward_model.reward_kwargs)
+
+
+class _Settings(dict[str, Any]):
+    """Managers written for verl read these as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@contextmanager
+def _as_config_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except HpoError:
+        raise
     except Exception as error:
-        raise ConfigError(f"Building the {name} reward manager failed:\n{user_traceback(error)}") from error
+        raise ConfigError(f"{action} failed:\n{user_traceback(error)}") from error
+
+
+def prepare_manager(manager: Any) -> None:
+    if isinstance(manager, AbstractRewardManager):
+        with _as_config_error(f"Preparing {type(manager).__name__}"):
+            manager.prepare()
+
+
+def check_rows_suit_manager(records: Sequence[Record], manager: Any, prompt_key: str) -> None:
+    if not isinstance(manager, AbstractRewardManager) or type(manager).check_row is AbstractRewardManager.check_row:
+        return
+    for record in records:
+        prompt = "\n".join(message.get("content") or "" for message in as_messages(record.fields[prompt_key]))
+        try:
+            with _as_config_error(f"{record.place}: checking the row"):
+                manager.check_row(record.fields, prompt)
+        except DataError as error:
+            raise DataError(f"{record.place}: {error}") from None
 
 
 def rules_can_validate(records: Sequence[Record], config: Config) -> bool:
     """Beside a reward model, whether the reward function can score these rows. If so, it is the better judge."""
-    if config.reward_model.reward_manager not in REWARD_MANAGERS.built_in:
+    if not _calls_function(config):
         return False  # Such a manager is given the model's scores, and decides for itself.
     if config.custom_reward_function.path is not None:
         check_rows_can_be_scored(records, config)
@@ -76,7 +125,7 @@ def rules_can_validate(records: Sequence[Record], config: Config) -> bool:
 
 def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str | None:
     """Raise for a row that the reward cannot use. Returns a remark, if there is one to make."""
-    if config.reward_model.reward_manager not in REWARD_MANAGERS.built_in:
+    if not _calls_function(config):
         return None  # What another manager reads is its own affair.
     uses_defaults = config.custom_reward_function.path is None
     unlabelled = [record for record in records if record.fields["reward_model"].get("ground_truth") is None]

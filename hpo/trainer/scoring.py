@@ -16,7 +16,7 @@ from hpo.config.schema import RewardConfig
 from hpo.errors import ConfigError, RewardError, user_traceback
 from hpo.protocol import DataProto, pad_rows
 from hpo.trainer.groups import Group, Sample, all_samples
-from hpo.workers.reward_manager import BatchRewardManager, NaiveRewardManager, PrimeRewardManager
+from hpo.workers.reward_manager.abstract import only_calls_function
 
 _GROUPS_AT_ONCE = 64
 ModelScores = Callable[[Sequence[Sample]], Mapping[Sample, float]]
@@ -38,8 +38,8 @@ class Scorer:
         self._learned = learned
         if learned:  # Its workers take a whole batch at once, and the actor's devices may be theirs too.
             self.scope = "batch"
-        # These only call a `RewardFunction`, which times each sample by itself.
-        self._times_itself = type(manager) in (NaiveRewardManager, PrimeRewardManager, BatchRewardManager)
+        # A `RewardFunction` times each sample by itself.
+        self._times_itself = only_calls_function(type(manager))
         self._places = asyncio.Semaphore(max(_GROUPS_AT_ONCE, config.max_concurrency))
         self._samples_in_scoring = 0
 

@@ -78,7 +78,7 @@ def test_other_spellings_reach_the_real_key():
         (f"{ACTOR}.grad_clip=1 {ACTOR}.optim.clip_grad=2", "are one key"),
         (f"data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=8", "Both count prompts"),
         (f"{ACTOR}.fsdp_config.model_dtype=bf16 {ACTOR}.fsdp_config.dtype=fp32", "needs model_dtype=fp32"),
-        ("reward_model.overlong_buffer.enable=true", "no overlong penalty"),
+        ("reward_model.overlong_buffer.enable=true", "must be from 1 to the response length"),
         ("critic.enable=false", "there is a critic with gae"),
         ("trainer.val_only=true", "needs data.val_files"),
         ("reward_model.reward_kwargs.k=1", "custom_reward_function.reward_kwargs"),

@@ -1,13 +1,16 @@
 """Reward managers turn a batch of responses into rewards. Their interface is verl's."""
 
-from hpo.workers.reward_manager.abstract import AbstractRewardManager, get_reward_manager_cls, register
+from hpo.rewards.functions import Failure
+from hpo.workers.reward_manager.abstract import AbstractRewardManager, get_reward_manager_cls, register, say_unused
 from hpo.workers.reward_manager.built_in import BatchRewardManager, NaiveRewardManager, PrimeRewardManager
 
 __all__ = [
     "AbstractRewardManager",
     "BatchRewardManager",
+    "Failure",
     "NaiveRewardManager",
     "PrimeRewardManager",
     "get_reward_manager_cls",
     "register",
+    "say_unused",
 ]

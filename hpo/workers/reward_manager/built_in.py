@@ -20,6 +20,7 @@ class NaiveRewardManager(AbstractRewardManager):
     """Calls the function once for each response, and puts the score on its last token."""
 
     scope = "group"
+    only_calls_function = True
     argument_names: tuple[str, ...] = _ARGUMENTS
 
     def __init__(
@@ -38,14 +39,12 @@ class NaiveRewardManager(AbstractRewardManager):
         if "rm_scores" in data.batch:
             scores = data.batch["rm_scores"]
             return {"reward_tensor": scores, "reward_extra_info": {}} if return_dict else scores
-        lengths = data.batch["attention_mask"][:, data.batch["prompts"].shape[1] :].sum(-1).tolist()
-        calls = [self._arguments(data, row, length) for row, length in enumerate(lengths)]
-        keys = [f"{uid}/{row}" for row, uid in enumerate(data.non_tensor_batch.get("uid", ()))]
-        results = [_read_result(result) for result in self._score(calls, keys)]
+        results, lengths = [_read_result(result) for result in self.score_rows(data)], self.response_lengths(data)
         rewards = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
         for row, (score, _, _) in enumerate(results):
             rewards[row, max(lengths[row] - 1, 0)] = score
-        self._examine(calls, [score for score, _, _ in results])
+        if self.num_examine:
+            self._examine(data, rewards.sum(-1).tolist())
         if not return_dict:
             return rewards
         names = dict.fromkeys(name for _, extras, _ in results for name in extras)
@@ -55,23 +54,34 @@ class NaiveRewardManager(AbstractRewardManager):
             "reward_errors": [error for _, _, error in results],
         }
 
-    def _arguments(self, data: DataProto, row: int, length: int) -> dict[str, Any]:
-        columns = {name: column[row] for name, column in data.non_tensor_batch.items()}
-        return {
-            "data_source": columns[self.reward_fn_key],
-            "solution_str": self.tokenizer.decode(data.batch["responses"][row, :length], skip_special_tokens=True),
-            "ground_truth": (columns.get("reward_model") or {}).get("ground_truth"),
-            "extra_info": columns.get("extra_info") or {},
-        }
-
-    def _score(self, calls: list[dict[str, Any]], keys: list[str]) -> list[Any]:
+    def score_rows(self, data: DataProto) -> list[Any]:
+        """For each row a number, a dictionary with `score`, or a `Failure`. This is the method to override."""
+        calls, keys = self._calls(data)
         if isinstance(self.compute_score, RewardFunction):
             return self.compute_score.map(calls, keys)
         return [self.compute_score(**call) for call in calls]
 
-    def _examine(self, calls: list[dict[str, Any]], scores: list[float]) -> None:
+    @staticmethod
+    def response_lengths(data: DataProto) -> list[int]:
+        return data.batch["attention_mask"][:, data.batch["prompts"].shape[1] :].sum(-1).tolist()
+
+    def response_texts(self, data: DataProto) -> list[str]:
+        rows = zip(data.batch["responses"], self.response_lengths(data), strict=True)
+        return [self.tokenizer.decode(ids[:length], skip_special_tokens=True) for ids, length in rows]
+
+    def _calls(self, data: DataProto) -> tuple[list[dict[str, Any]], list[str]]:
+        """The function's arguments for each row, and the names from which its random numbers are seeded."""
+        calls = []
+        for row, text in enumerate(self.response_texts(data)):
+            columns = {name: column[row] for name, column in data.non_tensor_batch.items()}
+            truth = (columns.get("reward_model") or {}).get("ground_truth")
+            values = columns[self.reward_fn_key], text, truth, columns.get("extra_info") or {}
+            calls.append(dict(zip(_ARGUMENTS, values, strict=True)))
+        return calls, [f"{uid}/{row}" for row, uid in enumerate(data.non_tensor_batch.get("uid", ()))]
+
+    def _examine(self, data: DataProto, scores: list[float]) -> None:
         shown: Counter[str] = Counter()
-        for call, score in zip(calls, scores, strict=True):
+        for call, score in zip(self._calls(data)[0], scores, strict=True):
             shown[call["data_source"]] += 1
             if shown[call["data_source"]] <= self.num_examine:
                 print(f"[{call['data_source']}] {call['solution_str']!r}, truth {call['ground_truth']!r}: {score}")
@@ -82,6 +92,7 @@ class PrimeRewardManager(NaiveRewardManager):
     """verl's name for scoring in a process pool, which `naive` does here too."""
 
     scope = "group"
+    only_calls_function = True
 
 
 @register("batch")
@@ -89,6 +100,7 @@ class BatchRewardManager(NaiveRewardManager):
     """Calls the function once, with a list for each argument, and takes a list of results."""
 
     scope = "batch"
+    only_calls_function = True
     argument_names = tuple(f"{name}s" for name in _ARGUMENTS)
 
     def __init__(
@@ -102,7 +114,8 @@ class BatchRewardManager(NaiveRewardManager):
         super().__init__(tokenizer, num_examine, compute_score, reward_fn_key)
         self.reward_kwargs = reward_kwargs
 
-    def _score(self, calls: list[dict[str, Any]], keys: list[str]) -> list[Any]:
+    def score_rows(self, data: DataProto) -> list[Any]:
+        calls, keys = self._calls(data)
         arguments = {f"{name}s": [call[name] for call in calls] for name in _ARGUMENTS} | self.reward_kwargs
         if isinstance(self.compute_score, RewardFunction):
             (results,) = self.compute_score.map([arguments], keys[:1], samples_per_call=len(calls))

@@ -1,0 +1,1 @@
+"""DAPO: GRPO with a higher upper clip, a filter for groups that teach nothing, and a penalty for length."""

@@ -1,0 +1,56 @@
+"""Reading a response, and the arithmetic of its reward. All of it takes time linear in the response."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+_CITATION = re.compile(r"<CHUNK_([0-9]+)>")
+_ARTICLES = ("a", "an", "the")
+
+
+@dataclass(frozen=True)
+class Response:
+    citations: list[str]  # Chunk numbers without leading zeros, repeats kept.
+    answer: str
+
+
+def parse(text: str) -> Response | None:
+    """None unless there is exactly one block of each kind."""
+    chunks, answers = _blocks(text, "useful_chunks"), _blocks(text, "answer")
+    if len(chunks) != 1 or len(answers) != 1:
+        return None
+    return Response([digits.lstrip("0") or "0" for digits in _CITATION.findall(chunks[0])], answers[0].strip())
+
+
+def _blocks(text: str, tag: str) -> list[str]:
+    opening, closing, found, end = f"<{tag}>", f"</{tag}>", [], 0
+    while (start := text.find(opening, end)) >= 0 and (end := text.find(closing, start)) >= 0:
+        found.append(text[start + len(opening) : end])
+    return found
+
+
+def reward(citations: Sequence[str], evidence: Collection[int], is_correct: bool) -> dict[str, float]:
+    """F2 weighs recall four times as much as precision. Citations earn most when the answer is right too."""
+    wanted = set(map(str, evidence))
+    hits = len(wanted & set(citations))
+    precision, recall = (hits / len(citations), hits / len(wanted)) if hits else (0.0, 0.0)
+    f2 = 5 * precision * recall / (4 * precision + recall) if hits else 0.0
+    return {
+        "score": is_correct + 0.1 * f2 + 0.9 * is_correct * f2,
+        "recall": recall,
+        "precision": precision,
+        "fbeta_score": f2,
+        "answer_acc": float(is_correct),
+    }
+
+
+def same_answer(candidate: str, truth: str) -> bool:
+    """Equal but for case, spacing, articles and punctuation. Signs and decimal points count."""
+    return _words(candidate) == _words(truth) and bool(_words(truth) or candidate.strip() == truth.strip())
+
+
+def _words(text: str) -> list[str]:
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", unicodedata.normalize("NFKC", text).casefold())
+    words = re.findall(r"(?:(?<!\w)-)?\d+(?:\.\d+)?|[^\W\d_]+", text)
+    return [word for word in words if word not in _ARTICLES] or words  # The answer may be the letter A.
