@@ -18,6 +18,14 @@ def without_secrets(config: Config) -> dict[str, Any]:
     return _scrub(asdict(config))
 
 
+def argument_without_secrets(argument: str) -> str:
+    """One `key=value` of the command line, whose value may be a dictionary with keys of its own."""
+    names = re.findall(r"([\w-]+)[\"']?\s*[=:]", argument)
+    if any(_SECRET_NAME.search(name) for name in names):
+        return f"{argument.partition('=')[0]}=***"
+    return _scrub(argument)
+
+
 def _scrub(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _scrub(item) for name, item in value.items() if not _SECRET_NAME.search(str(name))}

@@ -1,11 +1,12 @@
 """TensorBoard and Weights & Biases. Each is an extra."""
 
 import os
+import sys
 import textwrap
 from typing import Any
 
 from hpo import atomic
-from hpo.config.saving import without_secrets
+from hpo.config.saving import argument_without_secrets, without_secrets
 from hpo.errors import HpoError, import_extra
 from hpo.tracking.logger import Logger, Metrics, RunInfo
 
@@ -40,6 +41,7 @@ class WandbLogger(Logger):
         self._wandb = import_extra("wandb", "wandb", "trainer.logger=wandb")
         trainer, id_file = run.config.trainer, run.folder / "wandb_run_id.txt"
         run_id = id_file.read_text().strip() if run.first_step and id_file.exists() else None
+        arguments, sys.argv = sys.argv, [*map(argument_without_secrets, sys.argv)]  # wandb records the command line.
         try:
             self._run = self._wandb.init(
                 project=trainer.project_name,
@@ -51,6 +53,8 @@ class WandbLogger(Logger):
             )
         except self._wandb.Error as error:
             raise HpoError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from error
+        finally:
+            sys.argv = arguments
         atomic.write_text(id_file, self._run.id)
         # wandb's own counter cannot go back, and after a resume it would drop the steps that are taken again.
         self._run.define_metric("*", step_metric="step")

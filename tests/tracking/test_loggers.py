@@ -33,6 +33,8 @@ def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypa
         monkeypatch.setenv(name, str(tmp_path))
     config = Config()
     config.reward_model.reward_kwargs = {"api_key": "not-for-wandb"}
+    typed = ["+a.judge.api_key=not-for-wandb", "a={judge: {api_key: not-for-wandb}}", "data.prompt_key=shown"]
+    monkeypatch.setattr("sys.argv", ["main.py", *typed])
     for first_step in (0, 1):
         logger = WandbLogger(RunInfo(config, tmp_path, first_step, total_steps=2))
         logger.log(first_step + 1, {"actor/lr": 0.125 + first_step})
@@ -42,4 +44,4 @@ def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypa
     assert {path.name for path in files} == {f"run-{(tmp_path / 'wandb_run_id.txt').read_text()}.wandb"}
     recorded = b"".join(path.read_bytes() for path in files)
     assert b"actor/lr" in recorded and b"1.125" in recorded and b"val/generations" in recorded
-    assert b"not-for-wandb" not in recorded
+    assert b"not-for-wandb" not in recorded and b"data.prompt_key=shown" in recorded

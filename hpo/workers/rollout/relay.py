@@ -1,7 +1,7 @@
 """Carrying the actor's weights to an engine on another pool, by one broadcast from the actor's rank 0."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -36,6 +36,10 @@ class _End(Worker):
         else:
             self._group = dist.ProcessGroupGloo(store, rank, self._size, self._timeout)
 
+    def _sent_as(self, shape: Sequence[int]) -> torch.dtype:
+        """Vectors are small, and an engine keeps some in float32, such as a router's bias."""
+        return self._dtype if len(shape) > 1 else torch.float32
+
     def _broadcast(self, tensor: Tensor) -> Tensor:
         self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
         return tensor
@@ -58,7 +62,7 @@ class WeightSender(_End):
             if self.rank == 0 and bucket:
                 self._announce({name: weight.shape for name, weight in bucket.items()})
                 for weight in bucket.values():
-                    self._broadcast(weight.to(self._device, self._dtype).contiguous())
+                    self._broadcast(weight.to(self._device, self._sent_as(weight.shape)).contiguous())
         if self.rank == 0:
             self._announce({})
 
@@ -77,7 +81,7 @@ class WeightReceiver(_End):
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         while shapes := json.loads(bytes(self._receive([int(self._receive([1], torch.long))], torch.uint8).tolist())):
-            yield {name: self._receive(shape, self._dtype) for name, shape in shapes.items()}
+            yield {name: self._receive(shape, self._sent_as(shape)) for name, shape in shapes.items()}
 
     def _receive(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         return self._broadcast(torch.empty(shape, dtype=dtype, device=self._device))

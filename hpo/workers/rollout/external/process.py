@@ -30,7 +30,13 @@ class ServerProcess:
     def __init__(self, launch: Launch, log: Path) -> None:
         self._name, self._log = launch.engine, log
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-m", "hpo.workers.rollout.external.server", str(theirs.fileno())]
+        command = [
+            sys.executable,
+            "-m",
+            "hpo.workers.rollout.external.server",
+            str(theirs.fileno()),
+            str(launch.folder),
+        ]
         with theirs, log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(

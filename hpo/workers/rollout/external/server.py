@@ -116,6 +116,8 @@ async def serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
-    # However this process ends, its pipe to this shell closes, and the engine's other processes go with it.
-    guard = subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE)
+    # However this process ends, its pipe to this shell closes. The engine's other processes and its files then go too.
+    script = 'read _; kill -KILL -"$1" 2>/dev/null; sleep 1; rm -rf "$2"'
+    command = ["sh", "-c", script, "sh", str(os.getpid()), sys.argv[2]]
+    guard = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     asyncio.run(serve(Connection(int(sys.argv[1]))))

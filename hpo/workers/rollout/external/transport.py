@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from hpo.models.loading import stored_tensors
 from hpo.models.process_groups import object_subgroup
-from hpo.workers.rollout.engine import EngineSetup, engine_dtype
+from hpo.workers.rollout.engine import EngineSetup
 
 DEVICE_ARGUMENT = 6  # Of `rebuild_cuda_tensor`: the GPU's index, which is another in the engine's process.
 
@@ -43,7 +44,8 @@ class Transport:
     """One in each worker of a replica, since each has the GPU of one of the engine's ranks. They go in step."""
 
     def __init__(self, setup: EngineSetup, skeleton: Any, device: torch.device) -> None:
-        self._skeleton, self._device, self._dtype = skeleton, device, engine_dtype(setup.config, setup.layout)
+        self._skeleton, self._device = skeleton, device
+        self._dtypes = {name: tensor.dtype for name, tensor in stored_tensors(skeleton).items()}  # Some stay float32.
         size = setup.layout.workers_per_replica
         self._group = object_subgroup(size) if size > 1 and device.type == "cuda" else None
         own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
@@ -58,11 +60,8 @@ class Transport:
 
     def as_stored(self, bucket: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In the engine's type, and as a checkpoint has them: transformers fuses the experts that it loads."""
-        stored = revert_weight_conversion(self._skeleton, dict(bucket))
-        return {
-            name: weight.detach().to(self._device, self._dtype if weight.is_floating_point() else None).contiguous()
-            for name, weight in stored.items()
-        }
+        cast = {name: weight.detach().to(self._device, self._dtypes[name]) for name, weight in bucket.items()}
+        return {name: weight.contiguous() for name, weight in revert_weight_conversion(self._skeleton, cast).items()}
 
     @contextmanager
     def shipping(self, bucket: Mapping[str, Tensor]) -> Iterator[Shipment]:
