@@ -3,8 +3,6 @@
 import hashlib
 import random
 import sys
-from collections.abc import Callable
-from typing import Any
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -21,23 +19,3 @@ def seed_global_generators(*parts: int | str) -> None:
         numpy.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
-
-
-def make_torch_deterministic() -> Callable[[], None]:
-    """By default, CPU threads race to add up the gradient of an indexed tensor, as in a mixture of experts.
-
-    Returns the function that undoes this.
-    """
-    import torch
-
-    settings: Any = torch.utils.deterministic
-    if torch.are_deterministic_algorithms_enabled():
-        return lambda: None
-    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
-    torch.use_deterministic_algorithms(True, warn_only=True)
-
-    def undo() -> None:
-        torch.use_deterministic_algorithms(False)
-        settings.fill_uninitialized_memory = fills
-
-    return undo

@@ -15,9 +15,10 @@ from hpo.config.validation import unknown_parts
 from hpo.data.dataset import PromptDataset, load_records
 from hpo.data.sampler import PromptSampler
 from hpo.errors import ConfigError, WorkerError
+from hpo.models.determinism import make_torch_deterministic
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plugins import import_plugins
-from hpo.seeding import make_torch_deterministic, seed_global_generators
+from hpo.seeding import seed_global_generators
 from hpo.tracking import Tracker
 from hpo.tracking.logger import RunInfo
 from hpo.trainer.advantages import Advantages

@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpo.config.layout import Layout
+from hpo.models.determinism import make_torch_deterministic
 from hpo.plugins import ShippedCode
-from hpo.seeding import make_torch_deterministic, seed_global_generators
+from hpo.seeding import seed_global_generators
 from hpo.single_controller.base import Worker
 from hpo.single_controller.base.decorator import Dispatch, register
 

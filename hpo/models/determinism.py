@@ -1,0 +1,24 @@
+"""Bit-exact training on CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def make_torch_deterministic() -> Callable[[], None]:
+    """By default, CPU threads race to add up the gradient of an indexed tensor, as in a mixture of experts.
+
+    Returns the function that undoes this.
+    """
+    settings: Any = torch.utils.deterministic
+    if torch.are_deterministic_algorithms_enabled():
+        return lambda: None
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+    def undo() -> None:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = fills
+
+    return undo
