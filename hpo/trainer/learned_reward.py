@@ -97,9 +97,11 @@ class LearnedReward:
         groups = defaultdict[str, dict[Sample, tuple[np.ndarray, int]]](dict)
         for sample in samples:
             try:
-                groups[sample.uid][sample] = self._inputs.encode(sample)
+                encoded = self._inputs.encode(sample)
             except DataError as error:
                 sample.error = str(error)
+            else:
+                groups[sample.uid][sample] = encoded
         scored, columns = [], defaultdict[str, list[Any]](list)
         for uid, members in groups.items():
             common = _common_start([ids for ids, _ in members.values()])
@@ -109,12 +111,8 @@ class LearnedReward:
                 response = np.append(ids[len(prompt) :], 0)  # One token more, whose predictor is the text's last.
                 mask = np.arange(len(response)) == len(response) - 1
                 scored.append(sample)
-                for name, value in {
-                    "uid": uid,
-                    "prompt_ids": prompt,
-                    "response_ids": response,
-                    "response_mask": mask,
-                }.items():
+                row = {"uid": uid, "prompt_ids": prompt, "response_ids": response, "response_mask": mask}
+                for name, value in row.items():
                     columns[name].append(value)
         if not scored:
             return {}
@@ -126,8 +124,6 @@ class LearnedReward:
 
 def _common_start(texts: Sequence[np.ndarray]) -> np.ndarray:
     """Found from the ids, because a tokenizer may join the prompt's end with the response's start."""
-    if not texts:
-        return np.empty(0, dtype=np.int64)
     shortest = min(map(len, texts))
     differs = np.any([text[:shortest] != texts[0][:shortest] for text in texts], axis=0)
     return texts[0][: differs.argmax() if differs.any() else shortest]

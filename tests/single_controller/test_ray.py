@@ -2,8 +2,11 @@
 
 import ipaddress
 import os
+import re
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -20,7 +23,7 @@ from hpo.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ray
 from hpo.single_controller.ray import cluster as ray_cluster
 from hpo.single_controller.ray.watchdog import interrupted_by
 from tests.single_controller.test_worker_groups import Echo, numbers
-from tests.support.runs import is_running, wait_until
+from tests.support.runs import REPOSITORY, is_running, wait_until
 
 
 class Runner(Worker):
@@ -138,6 +141,13 @@ def test_a_private_cluster_lacks_the_process_that_probes_cloud_metadata(cluster)
     commands = [" ".join(each.cmdline()) for each in psutil.Process().children(recursive=True) if is_running(each.pid)]
     assert any("raylet" in command for command in commands)
     assert not any("dashboard/dashboard.py" in command for command in commands)
+
+
+def test_the_manuals_example_runs_on_a_private_cluster():
+    example = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/scaling.md").read_text(), re.S)[1]
+    use = "import hpo, torch; print(group.double(hpo.DataProto.from_dict({'x': torch.arange(3)})).batch['x'].tolist())"
+    program = f"{example}\n{use}\nprint(group.execute_all_sync('get_master_addr_port')[0][0])"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("[0, 2, 4]\n127.0.0.1\n")
 
 
 def test_a_cluster_that_does_not_answer_is_an_error(monkeypatch):

@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting a private one that nothing outside this machine can reach."""
 
+import atexit
 import logging
 import os
 import signal
@@ -51,6 +52,14 @@ def connected(address: str | None, options: Mapping[str, Any], processes: int = 
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray has put its own there.
         yield
+
+
+def connect_for_good(processes: int) -> None:
+    """For a program that builds a pool without connecting first. Ray's own default cluster would not be private."""
+    if not ray.is_initialized():
+        address, connection = os.environ.get("RAY_ADDRESS"), ExitStack()
+        connection.enter_context(connected(None if address in ("", "local") else address, {}, processes))
+        atexit.register(connection.close)
 
 
 def gpus_per_node() -> int:

@@ -8,6 +8,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from hpo.errors import ConfigError
+from hpo.single_controller.ray.cluster import connect_for_good
 
 
 class RayResourcePool:
@@ -40,6 +41,7 @@ class RayResourcePool:
 
     def get_placement_groups(self) -> list[Any]:
         """One for each entry of `process_on_nodes`. They are reserved on the first call."""
+        connect_for_good(self.world_size)
         deadline = time.monotonic() + self._timeout
         for count in self.store[len(self._groups) :]:
             bundles = [{"CPU": 1, **({"GPU": 1} if self.use_gpu else {})}] * count
