@@ -41,6 +41,20 @@ def write_folder(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         _remove(replaced)
 
 
+def link_files(source: Path, target: Path) -> None:
+    """Put each of a folder's files in another, as a hard link where that can be and else as a copy."""
+    for file in (path for path in source.rglob("*") if path.is_file()):
+        twin = target / file.relative_to(source)
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        _remove(partial := _hidden_twin(twin, _PARTIAL))
+        try:
+            partial.hardlink_to(file)
+        except OSError:
+            shutil.copyfile(file, partial)
+            sync(partial)
+        partial.replace(twin)
+
+
 def remove_folder(path: Path) -> None:
     """Remove a folder so that no half of it is ever seen under its name."""
     _remove(_set_aside(path))

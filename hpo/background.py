@@ -1,9 +1,13 @@
 """Work on other threads that never keeps the process from exiting."""
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import closing
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -24,6 +28,14 @@ class BackgroundLoop:
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return self.submit(coroutine).result()
 
+    def blocked_at(self, seconds: float) -> str | None:
+        """Where the loop's thread stands, if it takes no turn within `seconds`."""
+        answered = threading.Event()
+        self._loop.call_soon_threadsafe(answered.set)
+        if answered.wait(min(seconds, 1e6)):
+            return None
+        return "".join(traceback.format_stack(sys._current_frames()[self._thread.ident or 0], limit=3)).rstrip()
+
     def cancel_all(self) -> bool:
         """Cancel whatever still runs. Returns false if blocking code holds the loop up."""
         return bool(wait([self.submit(_cancel_other_tasks())], _GRACE_SECONDS).done)
@@ -39,21 +51,45 @@ class BackgroundLoop:
 
 async def _cancel_other_tasks() -> None:
     others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    ended = asyncio.gather(*others, return_exceptions=True)
+    while not ended.done():  # Again, for one that hangs while it cleans up.
+        for task in others:
+            task.cancel()
+        await asyncio.wait([ended], timeout=1)
+
+
+class OwnThread:
+    """Runs functions in turn on one thread, which starts with the first. Python does not wait for it at exit."""
+
+    def __init__(self) -> None:
+        self._work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+
+    async def run(self, function: Callable[[], Result]) -> Result:
+        if self._work is None:
+            self._work = SimpleQueue()
+            threading.Thread(target=_serve, args=(self._work,), daemon=True).start()
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        self._work.put((function, future))
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        if self._work is not None:
+            self._work.put(None)
+            self._work = None
+
+
+def _serve(work: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
+    for function, future in iter(work.get, None):
+        try:
+            future.set_result(function())
+        except StopIteration as error:  # asyncio refuses to pass it on, and the caller would wait for ever.
+            future.set_exception(RuntimeError("".join(traceback.format_exception(error))))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 async def in_daemon_thread(function: Callable[[], Result]) -> Result:
     """Like `asyncio.to_thread`, whose threads Python waits for at exit, even those that never end."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    with closing(OwnThread()) as thread:
+        return await thread.run(function)

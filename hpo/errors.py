@@ -52,6 +52,17 @@ def exit_on_error() -> Iterator[None]:
         sys.exit(130)
 
 
+@contextmanager
+def as_config_error(action: str) -> Iterator[None]:
+    """For a user's code that runs at start-up."""
+    try:
+        yield
+    except HpoError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{action} failed:\n{user_traceback(error)}") from error
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

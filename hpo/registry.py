@@ -59,11 +59,21 @@ def _plain(name: str | Enum) -> str:
 ADVANTAGE_ESTIMATORS = Registry(
     "advantage estimator",
     "hpo.adv_estimators",
-    ("gae", "grpo", "opo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "rloo"),
+    (
+        "gae",
+        "grpo",
+        "opo",
+        "reinforce_plus_plus",
+        "reinforce_plus_plus_baseline",
+        "reinforce_baseline",
+        "remax",
+        "rloo",
+    ),
 )
 POLICY_LOSSES = Registry("policy loss", "hpo.policy_losses", ("cispo", "gspo", "vanilla"))
 REWARD_MANAGERS = Registry("reward manager", "hpo.reward_managers", ("batch", "naive", "prime"))
 ENGINES = Registry("engine", "hpo.engines", ("sglang", "torch", "vllm"))
+AGENTS = Registry("agent", "hpo.agents", ("single_turn_agent", "tool_agent"))
 
 LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
-KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
+KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "k2_capped", "low_var_kl", "k3")

@@ -10,6 +10,7 @@ import pytest
 
 from hpo.config.key_reference import key_reference
 from hpo.trainer.main_ppo import main
+from tests.support import episodes
 from tests.support.runs import MODEL, REPOSITORY, read_jsonl, write_jsonl
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -41,6 +42,23 @@ def test_the_quickstart_with_the_reward_manager(small, tmp_path):
     step = read_jsonl(tmp_path / "metrics.jsonl")[1]
     assert step["reward/length_cost/mean"] == pytest.approx(0.02 * step["response_length/mean"])
     assert step["critic/score/min"] == pytest.approx(-0.02 * 12)
+
+
+@pytest.mark.parametrize("example", ["guess", "second_look"])
+def test_the_example_agents(small, tmp_path, example):
+    (arguments,) = training_commands(REPOSITORY / f"examples/agents/{example}.py")
+    main([*arguments, *small])
+    step = read_jsonl(tmp_path / "metrics.jsonl")[1]
+    assert step["episode/turns/max"] > 1 and step["reward/error_rate"] == 0 and step["rollout/logprob_diff_max"] < 1e-4
+
+
+def test_the_manuals_environment_and_agent(tokenizer, tmp_path):
+    scores = []
+    for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/agents.md").read_text())):
+        (path := tmp_path / f"{number}.py").write_text(code)
+        (sample,), _ = episodes.play(tokenizer, None, ["no", "123456789"], f"{episodes.AGENT}.path={path}")
+        scores.append((sample.score, len(sample.trajectory.turns)))
+    assert scores == [(1, 2), (1, 2)]
 
 
 def test_gsm8k_is_prepared_and_trained_on(small, tmp_path):

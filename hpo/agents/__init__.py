@@ -1,17 +1,33 @@
-"""Everything is an episode, in token ids. A single response is the episode of the simplest agent."""
+"""Everything is an episode, in token ids. Write an `Environment`, or for full control an `Agent`."""
 
-from hpo.agents.agent import Agent, Episode, SingleTurnAgent
+from hpo.agents.agent import Agent, SingleTurnAgent, register_agent
+from hpo.agents.conversation import Chat, Transcript
+from hpo.agents.environment import Environment, Step
+from hpo.agents.episode import Episode, LimitReached, Limits
+from hpo.agents.tool_agent import ToolAgent
 from hpo.agents.trajectory import Row, Trajectory, Turn
+from hpo.data.dataset import Prompt
+from hpo.tools import ToolError
 from hpo.workers.rollout.engine import Generation, SamplingParams, StopReason
 
 __all__ = [
     "Agent",
+    "Chat",
+    "Environment",
     "Episode",
     "Generation",
+    "LimitReached",
+    "Limits",
+    "Prompt",
     "Row",
     "SamplingParams",
     "SingleTurnAgent",
+    "Step",
     "StopReason",
+    "ToolAgent",
+    "ToolError",
     "Trajectory",
+    "Transcript",
     "Turn",
+    "register_agent",
 ]

@@ -2,50 +2,40 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from hpo.agents.episode import Episode
 from hpo.agents.trajectory import Trajectory
-from hpo.data.dataset import Prompt
-from hpo.seeding import derive_seed
-from hpo.workers.rollout.engine import Engine, Generation, GenerationRequest, SamplingParams
+from hpo.config.schema import Config
+from hpo.registry import AGENTS
 
-
-class Episode:
-    """One attempt at one prompt. It records whatever is generated through it."""
-
-    def __init__(self, prompt: Prompt, engine: Engine, params: SamplingParams, group: str, number: int) -> None:
-        self.prompt = prompt
-        self.params = params
-        self.trajectory = Trajectory()
-        self._engine, self._group, self._number = engine, group, number
-
-    async def generate(self, context: Sequence[int] | np.ndarray, **changes: Any) -> Generation:
-        """Sample the next turn after these ids, with `changes` to the sampling parameters."""
-        turn = len(self.trajectory.turns)
-        seed = derive_seed(self.params.seed, self._group, self._number, turn)
-        request = GenerationRequest(
-            request_id=f"{self._group}/{self._number}/{turn}",
-            prompt_ids=np.asarray(context, dtype=np.int64),
-            params=replace(self.params, **{"seed": seed, **changes}),
-            group=self._group,
-        )
-        generation = await self._engine.generate(request)
-        self.trajectory.add_turn(request.prompt_ids, generation)
-        return generation
+register_agent = AGENTS.register  # It takes an `Environment` too.
 
 
 class Agent(ABC):
-    """One instance runs many episodes at once."""
+    """Built once, with `agent.kwargs`. That one instance runs many episodes at once, on one event loop."""
+
+    # Whether its episodes get their rewards from it, or from the reward function. None skips the start-up checks.
+    gives_rewards: bool | None = None
+
+    def prepare(self, config: Config, tokenizer: Any) -> None:  # noqa: B027
+        """Called once at start-up, before any model is loaded."""
 
     @abstractmethod
-    async def run(self, episode: Episode) -> Trajectory:
-        """Play the episode to its end, and return its trajectory."""
+    async def run(self, episode: Episode) -> Trajectory | None:
+        """Play the episode to its end. What is trained is `episode.trajectory`, unless this returns another."""
+
+    def metrics(self, groups: Sequence[Sequence[Trajectory]], validation: bool) -> dict[str, float]:
+        """Its own metrics of a validation, or of a step's episodes before any filter. Failed ones are left out."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run ends, however it does."""
 
 
+@register_agent("single_turn_agent")
 class SingleTurnAgent(Agent):
-    async def run(self, episode: Episode) -> Trajectory:
+    gives_rewards = False
+
+    async def run(self, episode: Episode) -> None:
         await episode.generate(episode.prompt.token_ids)
-        return episode.trajectory

@@ -42,11 +42,13 @@ class Turn:
 
 @dataclass(eq=False)
 class Trajectory:
-    """An episode's rows and turns. If any turn has a reward, no reward manager is asked for one."""
+    """An episode's rows and turns. If any turn has a reward, the reward function is not asked for one."""
 
     rows: list[Row] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)  # Logged like a reward's.
+    info: dict[str, Any] = field(default_factory=dict)  # Added to the `extra_info` that the reward is given.
+    limit: str | None = None  # The one that ended it: turns, length or time.
 
     def add_turn(self, context: np.ndarray, generation: Generation) -> Turn:
         """Record tokens with the context that they were sampled in, in a new row unless that extends the last."""
@@ -57,6 +59,13 @@ class Trajectory:
             row.extend(context[len(row) :], generation)
         self.turns.append(Turn(len(self.rows) - 1, len(row.response_ids), generation.stop_reason))
         return self.turns[-1]
+
+    def length_with(self, context: np.ndarray | None = None) -> int:
+        """The length of its responses, once a turn has been started after `context`."""
+        length = sum(len(row.response_ids) for row in self.rows)
+        if context is not None and self.rows and self.rows[-1].is_prefix_of(context):
+            length += len(context) - len(self.rows[-1])
+        return length
 
     @property
     def stop_reason(self) -> StopReason:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpo.algorithms.masked import masked_whiten
+from hpo.algorithms.masked import masked_mean, masked_whiten
 from hpo.registry import ADVANTAGE_ESTIMATORS
 
 Estimate = tuple[Tensor, Tensor]
@@ -21,6 +21,7 @@ class AdvantageEstimator(StrEnum):
     GAE = "gae"
     GRPO = "grpo"
     OPO = "opo"
+    REINFORCE_BASELINE = "reinforce_baseline"
     REINFORCE_PLUS_PLUS = "reinforce_plus_plus"
     REINFORCE_PLUS_PLUS_BASELINE = "reinforce_plus_plus_baseline"
     REMAX = "remax"
@@ -144,6 +145,18 @@ def compute_reinforce_plus_plus_baseline_outcome_advantage(
     centred = _Groups(index, token_level_rewards).centred_scores()[:, None].expand_as(response_mask)
     advantages = (masked_whiten(centred, response_mask) * response_mask).to(token_level_rewards.dtype)
     return advantages, advantages
+
+
+@register_adv_est(AdvantageEstimator.REINFORCE_BASELINE)
+def compute_reinforce_baseline_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
+) -> Estimate:
+    """OpenRLHF's form of the above: clipped to ±10 before whitening, which is by the population's variance."""
+    centred = _Groups(index, token_level_rewards).centred_scores().clamp(-10, 10)
+    lengths = response_mask.sum(-1)
+    centred = centred - masked_mean(centred, lengths)
+    scale = masked_mean(centred.square(), lengths).clamp(min=1e-8).rsqrt()
+    return _on_tokens(centred * scale, response_mask, token_level_rewards)
 
 
 @register_adv_est(AdvantageEstimator.REMAX)

@@ -18,6 +18,8 @@ def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
             return log_ratio.abs()
         case "mse" | "k2":
             return 0.5 * log_ratio.square()
+        case "k2_capped":
+            return (0.5 * log_ratio.square()).clamp(max=10)
         case "low_var_kl" | "k3":
             inverse = (-log_ratio).clamp(-20, 20)
             return (torch.expm1(inverse) - inverse).clamp(-10, 10)

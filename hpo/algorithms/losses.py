@@ -110,7 +110,7 @@ def policy_loss_share(
     """A micro-batch's share of the mini-batch's loss, whether or not `loss_fn` knows about `totals`."""
     parameters = inspect.signature(loss_fn).parameters
     settings = {"loss_agg_mode": loss_agg_mode, "config": config}
-    if "rollout_is_weights" in parameters:
+    if "rollout_is_weights" in parameters and "rollout_is_weights" not in tensors:
         settings["rollout_is_weights"] = None
     if "totals" in parameters:
         return loss_fn(**tensors, **settings, totals=totals)

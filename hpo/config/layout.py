@@ -122,7 +122,7 @@ def resolve_layout(config: Config, cluster_gpus: int | None = None) -> Layout:
     wanted = (True, config.needs_reference, config.needs_critic, config.reward_model.enable)
     roles = {role: _place(config, role, shared) for role, needed in zip(ROLE_KEYS, wanted, strict=True) if needed}
     rollout, engine_pool = config.actor_rollout_ref.rollout, shared
-    if rollout.enable_resource_pool or not config.actor_rollout_ref.hybrid_engine:
+    if config.engine_has_own_pool:
         engine_pool = Pool(
             "actor_rollout_ref.rollout", rollout.nnodes, rollout.n_gpus_per_node or shared.workers_per_node
         )

@@ -5,6 +5,7 @@ existing key, and keeps `+typo=1` from getting through.
 """
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -28,7 +29,9 @@ BASE_CONFIG = "ppo_trainer"
 _PRESETS = Path(__file__).with_name("presets")
 _DEFAULTS = {name: value for name, value, _ in walk(Config())}
 _FREE_FORM = [name for name, value in _DEFAULTS.items() if isinstance(value, dict)]
-_FILE_LISTS = ("data.train_files", "data.val_files", "plugins")
+_FILE_LISTS = ("data.train_files", "data.val_files", "plugins", "actor_rollout_ref.rollout.multi_turn.tools")
+# Hydra would read 0.5_5 as the number 0.55, and a,b as a sweep.
+_TAKEN_AS_TEXT = re.compile(r"(\+*algorithm\.rollout_correction\.rollout_(?:is_threshold|rs|rs_threshold))=([\w.,+-]+)")
 
 
 def load_config(
@@ -52,6 +55,8 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
     """Each override under its canonical name and as Hydra's add-or-replace, and the names that were set."""
     rewritten, typed = [], dict[str, tuple[str, Any]]()
     for text in overrides:
+        if (found := _TAKEN_AS_TEXT.fullmatch(text)) and found[2] != "null":
+            text = f"{found[1]}='{found[2]}'"
         try:
             override = OverridesParser.create().parse_override(text)
         except HydraException as error:

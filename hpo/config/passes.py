@@ -34,6 +34,7 @@ class Updates:
     mini_batches: int
     epochs: int
     batching: Batching
+    mini_batch_samples: int | None = None  # If set, it takes the place of the prompts.
 
     @property
     def optimizer_steps(self) -> int:
@@ -47,12 +48,16 @@ class Passes:
     old_log_prob: Batching
     reference: Batching
     reward_model: Batching
-    # With one update a batch, the old log-probs are the update's own, detached.
-    needs_old_log_probs: bool
+    # With one update a batch, the old log-probs are the update's own, detached. This is why they cannot be.
+    old_pass_because: str | None
     # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
     skips_zero_advantage: bool
     # What the comparison with the engine's log-probs allows for, where those are of a truncated distribution.
     log_prob_excess: float
+
+    @property
+    def needs_old_log_probs(self) -> bool:
+        return self.old_pass_because is not None
 
 
 class _Sizes(NamedTuple):
@@ -77,23 +82,34 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
     def batching(own: _Sizes, placement: Placement, model: ModelSource = roles.model) -> Batching:
         return _batching(own, actor_sizes, roles.model.share_prefix and model.share_prefix, config, placement.split)
 
-    def updates(mini_batch: int | None, epochs: int, micro_batches: Batching) -> Updates:
-        size = mini_batch or actor.ppo_mini_batch_size or min(_DEFAULT_MINI_BATCH, prompts)
-        return Updates(size, math.ceil(prompts / size), epochs, micro_batches)
+    def updates(own: TrainedRoleConfig, epochs: int, micro_batches: Batching) -> Updates:
+        role = own if own.ppo_mini_batch_size or own.ppo_mini_batch_samples else actor
+        size, samples = role.ppo_mini_batch_size or min(_DEFAULT_MINI_BATCH, prompts), role.ppo_mini_batch_samples
+        count = math.ceil(prompts * roles.rollout.n / samples if samples else prompts / size)
+        return Updates(size, count, epochs, micro_batches, samples)
 
-    actor_updates = updates(None, actor.ppo_epochs, batching(actor_sizes, on_actor))
+    actor_updates = updates(actor, actor.ppo_epochs, batching(actor_sizes, on_actor))
     critic_batching = batching(_update_sizes(critic, "critic", on_critic), on_critic, critic.model)
     every_row_has_a_gradient = actor.entropy_coeff != 0 or (actor.use_kl_loss and actor.kl_loss_coef != 0)
     return Passes(
         actor=actor_updates,
-        critic=updates(critic.ppo_mini_batch_size, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
+        critic=updates(critic, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
         old_log_prob=batching(_log_prob_sizes(roles.rollout, "actor_rollout_ref.rollout", on_actor), on_actor),
         reference=batching(_log_prob_sizes(roles.ref, "actor_rollout_ref.ref", on_reference), on_reference),
         reward_model=batching(_reward_sizes(config.reward_model, on_reward), on_reward, config.reward_model.model),
-        needs_old_log_probs=actor_updates.optimizer_steps > 1 or config.algorithm.use_kl_in_reward,
+        old_pass_because=_why_old_pass(config, actor_updates),
         skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.loss_mode in POLICY_LOSSES.built_in,
         log_prob_excess=log_prob_excess(layout.engine, roles.rollout),
     )
+
+
+def _why_old_pass(config: Config, updates: Updates) -> str | None:
+    correction = config.algorithm.rollout_correction
+    if config.algorithm.use_kl_in_reward:
+        return "the reward has a KL term"
+    if correction.needs_whole_batch:
+        return "this rollout correction looks beyond one token"
+    return "a batch has several updates" if updates.optimizer_steps > 1 and not correction.bypass_mode else None
 
 
 def _update_sizes(role: TrainedRoleConfig, name: str, placement: Placement) -> _Sizes:

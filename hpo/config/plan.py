@@ -27,7 +27,7 @@ def describe_plan(config: Config, layout: Layout, passes: Passes) -> str:
         "Each step": [*_step(config, passes), *_tokens(config, passes.actor.batching, plain_because)],
         "Fast paths": _fast_paths(config, passes, plain_because),
         "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
-        "Warnings": _warnings(config, model),
+        "Warnings": _warnings(config, layout, model),
     }
     if config.trainer.val_only:
         del sections["Each step"]
@@ -56,6 +56,7 @@ def _run(config: Config) -> Iterator[str]:
             f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
             f"{actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
         )
+    yield from _agent(config)
     function = config.custom_reward_function
     scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
     reward = config.reward_model
@@ -70,6 +71,15 @@ def _run(config: Config) -> Iterator[str]:
     yield f"Results go to {trainer.default_local_dir}, with {saves}."
 
 
+def _agent(config: Config) -> Iterator[str]:
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.agent.path or rollout.agent_name != "single_turn_agent":
+        name = (
+            f"{rollout.agent.name or 'the agent'} of {rollout.agent.path}" if rollout.agent.path else rollout.agent_name
+        )
+        yield f"Episodes by {name}. Its own rewards, if any, replace the function's."
+
+
 def _workers(config: Config, layout: Layout) -> Iterator[str]:
     found_none = config.trainer.device == "auto" and layout.device == "cpu"
     place = "inline in the controller's process"
@@ -80,6 +90,10 @@ def _workers(config: Config, layout: Layout) -> Iterator[str]:
         placed = [role for role, placement in layout.roles.items() if placement.pool == pool]
         roles = ", ".join([*placed, *["engine"] * (pool == layout.engine_pool)])
         yield f"{_count(pool.nodes, 'node')} x {_count(pool.workers_per_node, 'worker')} for: {roles}."
+    if layout.engine_is_apart:
+        unit, generating = "GPU" if layout.device == "cuda" else "worker", layout.engine_pool.workers
+        training = _count(layout.workers - generating, f"training {unit}")
+        yield f"{training} and {_count(generating, f'generating {unit}')}."
     for role, placement in layout.roles.items():
         yield f"The {role}: {'; '.join(_role(config, role, placement))}."
     yield from _engine(config, layout)
@@ -119,16 +133,35 @@ def _step(config: Config, passes: Passes) -> Iterator[str]:
     yield f"{_count(prompts, 'prompt')} x {_count(n, 'sample')} = {_count(prompts * n, 'sample')}."
     if config.needs_greedy_baseline:
         yield "One more, greedy, sample a prompt is ReMax's baseline."
-    if config.algorithm.filter_groups.enable:
-        yield "A group whose samples all score the same is replaced."
+    if (filtering := config.algorithm.filter_groups).enable:
+        outside = "mean is not strictly between {:g} and {:g}".format(*filtering.reward_range or (0, 0))
+        yield f"A group whose {outside if filtering.reward_range else 'samples all score the same'} is replaced."
+    yield from _asynchrony(config)
+    size = f"{_count(updates.mini_batch_prompts, 'prompt')} ({_count(updates.mini_batch_prompts * n, 'sample')})"
     remainder = prompts % updates.mini_batch_prompts
+    if samples := min(updates.mini_batch_samples or 0, prompts * n):
+        size, remainder = _count(samples, "sample"), prompts * n % samples
     yield (
         f"{_count(updates.optimizer_steps, 'optimiser step')}: {_count(updates.epochs, 'pass')} over "
-        f"{_count(updates.mini_batches, 'mini-batch')} of {_count(updates.mini_batch_prompts, 'prompt')} "
-        f"({_count(updates.mini_batch_prompts * n, 'sample')}){f', the last of {remainder}' if remainder else ''}."
+        f"{_count(updates.mini_batches, 'mini-batch')} of {size}{f', the last of {remainder}' if remainder else ''}."
     )
     if config.needs_critic:
         yield f"The critic takes {_count(passes.critic.optimizer_steps, 'optimiser step')}."
+
+
+def _asynchrony(config: Config) -> Iterator[str]:
+    ahead, correction = config.async_training, config.algorithm.rollout_correction
+    if ahead.max_staleness:
+        turns = "while the actor trains" if config.engine_has_own_pool else "taking turns with training"
+        yield f"Generation runs up to {_count(ahead.max_staleness, 'step')} ahead, {turns}."
+        yield f"At a weight sync, samples in flight {'pause and go on' if ahead.partial_rollout else 'are waited for'}."
+    if correction.bypass_mode:
+        yield f"The engine's log-probs are the old ones (bypass mode), with the {correction.loss_type} loss."
+    if correction.level:
+        low, high = correction.bounds
+        yield f"Rollout correction by {correction.form}: {correction.level} weights within [{low:g}, {high:g}]."
+    if correction.rollout_rs:
+        yield f"Tokens are rejected by {correction.rollout_rs} at {correction.rollout_rs_threshold}."
 
 
 def _tokens(config: Config, batching: Batching, plain_because: str | None) -> Iterator[str]:
@@ -161,17 +194,21 @@ def _fast_paths(config: Config, passes: Passes, plain_because: str | None) -> It
     yield line("Shared prefix", plain_because or unshared)
     yield line("Packing, chunked head, one prefill a group", plain_because)
     yield line("Dynamic token budget", None if passes.actor.batching.max_tokens else "the micro-batch size is fixed")
-    old_pass = "the reward has a KL term" if config.algorithm.use_kl_in_reward else "a batch has several updates"
-    yield line("Skipping the old log-prob pass", old_pass if passes.needs_old_log_probs else None)
+    yield line("Skipping the old log-prob pass", passes.old_pass_because)
     built_in = actor.policy_loss.loss_mode in POLICY_LOSSES.built_in
     every_row = "a KL or entropy term touches them" if built_in else "a plug-in loss may use them"
     yield line("Skipping rows of zero advantage", None if passes.skips_zero_advantage else every_row)
 
 
-def _warnings(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
+def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> Iterator[str]:
     estimator, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
     if rollout.n == 1 and config.compares_samples:
         yield f"{estimator} compares a prompt's samples, and with actor_rollout_ref.rollout.n=1 it has no baseline."
+    corrects = config.algorithm.rollout_correction.is_on
+    if config.async_training.max_staleness and not corrects:
+        yield "Stale samples are trained as if they were fresh. See algorithm.rollout_correction."
+    if corrects and reports_truncated_log_probs(layout.engine, rollout):
+        yield "The engine's log-probs are after top-k and top-p, so rollout correction's weights come out too low."
     if any("\\n" in text for text in rollout.stop):
         yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
     if config.trainer.max_restarts and config.trainer.save_freq <= 0:
@@ -183,7 +220,7 @@ def _warnings(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
 
 
 def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
-    yield "The data's rows and their number, the model's weights, and the reward code."
+    yield "The data's rows and their number, the model's weights, and the code of rewards and agents."
     if model is None:
         yield "Whether the fast paths are exact for this model: its config is not on this machine."
     if cluster_address(config):

@@ -1,6 +1,7 @@
 """What a run needs from this machine. A dry run reports what is missing, and a real run stops at it."""
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,13 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
-    return [*layout.obstacles(), *missing, *_unsplittable_models(config, layout)]
+    return [*layout.obstacles(), *missing, *_unsplittable_models(config, layout), *_overwritten_model(config)]
+
+
+def _overwritten_model(config: Config) -> Iterator[str]:
+    target, model = config.trainer.export_dir, config.actor_rollout_ref.model.path
+    if target and model and Path(target).expanduser().resolve() == Path(model).expanduser().resolve():
+        yield f"trainer.export_dir={target} would overwrite the model that the run starts from."
 
 
 def _unsplittable_models(config: Config, layout: Layout) -> Iterator[str]:
@@ -47,11 +54,19 @@ def _missing_files(config: Config) -> Iterator[str]:
     data, reward_source = config.data, config.custom_reward_function.path
     if not data.train_files and not config.trainer.val_only:
         yield "data.train_files is not set."
+    rollout = config.actor_rollout_ref.rollout
+    tools, agent_source = rollout.multi_turn, rollout.agent.path
+    tool_sources = [re.sub(r":\w+$", "", source) for source in tools.tools]
     files = {
         "data.train_files": [s for s in data.train_files if source_kind(s) == "file" and not config.trainer.val_only],
         "data.val_files": [s for s in data.val_files if source_kind(s) == "file"],
         "plugins": [source for source in config.plugins if names_a_file(source)],
         "custom_reward_function.path": [reward_source] if reward_source and names_a_file(reward_source) else [],
+        "actor_rollout_ref.rollout.agent.path": [agent_source] if agent_source and names_a_file(agent_source) else [],
+        "actor_rollout_ref.rollout.multi_turn": [
+            *filter(names_a_file, tool_sources),
+            *filter(None, [tools.tool_config_path, tools.interaction_config_path]),
+        ],
     }
     for name, sources in files.items():
         for source in sources:

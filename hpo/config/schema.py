@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hpo.config.correction import RolloutCorrectionConfig
 from hpo.config.keys import Section, hint, key, off, section
 from hpo.config.worker_schema import (
     ActorRolloutRefConfig,
@@ -53,6 +54,7 @@ class KLControlConfig(Section):
 class FilterGroupsConfig(Section):
     enable: bool = key(False, "Replace each group whose samples all have the same metric")
     metric: str | None = key(None, "seq_reward (also for null), seq_final_reward, or an extra of the reward")
+    reward_range: list[float] = key([], "[low,high] keeps a group if its mean is strictly between, varied or not")
     max_num_gen_batches: int = key(0, "Stop the run when a step needs more draws than this. 0 is no cap")
 
 
@@ -66,6 +68,7 @@ class AlgorithmConfig(Section):
     kl_penalty: str = key("kl", "The estimator of that KL", choices=KL_ESTIMATORS)
     kl_ctrl: KLControlConfig = section(KLControlConfig)
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
+    rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
 
 
 @dataclass
@@ -106,8 +109,8 @@ class CustomRewardFunctionConfig(Section):
 
 @dataclass
 class AsyncTrainingConfig(Section):
-    max_staleness: int = off(0, "this version trains synchronously")
-    partial_rollout: bool = off(False, "this version trains synchronously")
+    max_staleness: int = key(0, "Weight syncs by which a trained token may lag. 0 is synchronous", at_least=0)
+    partial_rollout: bool = key(False, "Samples in flight pause at a sync. Otherwise it waits for them to end")
 
 
 @dataclass
@@ -131,10 +134,13 @@ class TrainerConfig(Section):
     resume_mode: str = key("auto", "Auto follows the latest checkpoint", choices=("auto", "resume_path", "disable"))
     resume_from_path: str | None = key(None, "The global_step_N folder that resume_path loads")
     export_final: bool = key(True, "Write the trained policy to final/")
+    export_dir: str | None = key(None, "A folder that gets the files of final/ too, beside what it holds")
+    keep_hf_checkpoints: bool = key(False, "Also keep each checkpoint's hf_model as global_stepN_hf, never pruned")
     project_name: str = key("hpo", "The project, for trackers and the default run directory")
     experiment_name: str = key("default", "The run's name, likewise")
     default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run directory")
     logger: list[str] = key(["console"], "Besides metrics.jsonl", choices=("console", "wandb", "tensorboard"))
+    tensorboard_dir: str | None = key(None, "Null is $TENSORBOARD_DIR, or else tensorboard/ in the run directory")
     log_val_generations: int = key(0, "Validation samples shown in each logger", at_least=0)
     rollout_data_dir: str | None = key(None, "A folder for each step's samples, as {step}.jsonl")
     validation_data_dir: str | None = key(None, "A folder for each validation's samples, as {step}.jsonl")
@@ -188,8 +194,13 @@ class Config(Section):
         )
 
     @property
+    def engine_has_own_pool(self) -> bool:
+        return self.actor_rollout_ref.rollout.enable_resource_pool or not self.actor_rollout_ref.hybrid_engine
+
+    @property
     def compares_samples(self) -> bool:
-        return self.algorithm.adv_estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline")
+        estimator = self.algorithm.adv_estimator
+        return estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline", "reinforce_baseline")
 
     @property
     def needs_greedy_baseline(self) -> bool:

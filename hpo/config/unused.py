@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpo.config.correction import KEY as CORRECTION_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.layout import ROLE_KEYS, Layout
 from hpo.config.model_traits import ATTENTION_CHOICES
@@ -19,7 +20,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     """The `key=value` settings that differ from the default and do nothing, by reason."""
     defaults = {name: value for name, value, _ in walk(Config())}
     rules = [*_absent_parts(config, passes), *_algorithm_rules(config, passes), *_run_rules(config, layout)]
-    rules += [*_worker_rules(config, layout), *_engine_rules(config, layout)]
+    rules += [*_worker_rules(config, layout), *_engine_rules(config, layout), *_episode_rules(config)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.reward_model)}
     unused: dict[str, list[str]] = {}
@@ -77,7 +78,14 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
     if loss in POLICY_LOSSES.built_in:
         yield loss != "vanilla", f"{loss} has no second clip", [f"{_ACTOR}.clip_ratio_c"]
         clips = _under(_ACTOR, "clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c")
-        yield passes.actor.optimizer_steps == 1, "with one update a batch the ratio is always 1", clips
+        against_engine = algorithm.rollout_correction.bypass_mode
+        reinforces = algorithm.rollout_correction.loss_type == "reinforce"
+        yield reinforces, "the reinforce loss has no clip", clips
+        yield (
+            passes.actor.optimizer_steps == 1 and not against_engine,
+            "with one update a batch the ratio is always 1",
+            clips,
+        )
         yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
     yield not actor.use_kl_loss, "use_kl_loss is false", _under(_ACTOR, "kl_loss_coef", "kl_loss_type")
     yield not algorithm.use_kl_in_reward, "use_kl_in_reward is false", _under("algorithm", "kl_penalty", "kl_ctrl")
@@ -90,6 +98,21 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
         yield optim.lr_scheduler_type != "cosine", "the rate is constant", _under(name, "min_lr_ratio", "num_cycles")
         has_steps = optim.lr_warmup_steps is not None and optim.lr_warmup_steps >= 0
         yield has_steps, "lr_warmup_steps is set", [f"{name}.lr_warmup_steps_ratio"]
+
+
+def _episode_rules(config: Config) -> Iterator[_Rule]:
+    correction, is_sync = config.algorithm.rollout_correction, config.async_training.max_staleness == 0
+    weight_keys = _under(CORRECTION_KEY, "rollout_is", "rollout_is_type", "rollout_is_threshold")
+    why = "PPO's own ratio corrects in bypass mode" if correction.bypass_mode else "rollout_is is null"
+    yield not correction.level, why, [*weight_keys, f"{CORRECTION_KEY}.rollout_is_batch_normalize"]
+    yield not correction.rollout_rs, "rollout_rs is null", [f"{CORRECTION_KEY}.rollout_rs_threshold"]
+    yield is_sync, "with max_staleness=0 nothing is in flight at a sync", ["async_training.partial_rollout"]
+    rollout = config.actor_rollout_ref.rollout
+    tool_keys = _under(f"{_ROLLOUT}.multi_turn", "tools", "tool_config_path", "interaction_config_path")
+    tool_keys += _under(f"{_ROLLOUT}.multi_turn", "max_parallel_calls", "max_tool_response_length")
+    tool_keys.append(f"{_ROLLOUT}.multi_turn.tool_response_truncate_side")
+    is_other = bool(rollout.agent.path) or rollout.agent_name != "tool_agent"
+    yield is_other, "they are for tool_agent, which only a row's agent_name can now choose", tool_keys
 
 
 def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
@@ -134,4 +157,6 @@ def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     yield not data.apply_chat_template, "apply_chat_template is false", ["data.apply_chat_template_kwargs"]
     yield not data.shuffle, "data.shuffle is false", ["data.seed"]
     yield trainer.resume_mode != "resume_path", f"resume_mode is {trainer.resume_mode}", ["trainer.resume_from_path"]
-    yield trainer.save_freq <= 0, "save_freq is off", ["trainer.max_actor_ckpt_to_keep", f"{_ACTOR}.checkpoint"]
+    saving_keys = [*_under("trainer", "max_actor_ckpt_to_keep", "keep_hf_checkpoints"), f"{_ACTOR}.checkpoint"]
+    yield trainer.save_freq <= 0, "save_freq is off", saving_keys
+    yield "tensorboard" not in trainer.logger, "tensorboard is not in trainer.logger", ["trainer.tensorboard_dir"]

@@ -16,6 +16,7 @@ _PART_KEYS = {
     "actor_rollout_ref.actor.policy_loss.loss_mode": registry.POLICY_LOSSES,
     "reward_model.reward_manager": registry.REWARD_MANAGERS,
     "actor_rollout_ref.rollout.name": registry.ENGINES,
+    "actor_rollout_ref.rollout.agent.name": registry.AGENTS,
 }
 
 
@@ -31,6 +32,8 @@ def unknown_parts(config: Config) -> Iterator[str]:
     """The chosen parts that nothing has registered. With plug-ins, that is final only after their import."""
     for name, parts in _PART_KEYS.items():
         chosen = value_at(config, name)
+        if parts is registry.AGENTS and (chosen is None or config.actor_rollout_ref.rollout.agent.path):
+            continue
         other_names = TORCH_ENGINE_NAMES if parts is registry.ENGINES else ()
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
             yield f"{name}: {parts.describe_unknown(chosen)}"
@@ -40,7 +43,7 @@ def _value_problems(name: str, value: Any, info: KeyInfo) -> Iterator[str]:
     if info.is_off and value != info.default:
         yield f"{name}={value} is not supported: {info.meaning}."
     for item in value if isinstance(value, list) else [value]:
-        if info.choices and item not in info.choices:
+        if info.choices and item is not None and item not in info.choices:
             yield f"{name}={item} is not one of {', '.join(info.choices)}.{did_you_mean(item, info.choices)}"
         elif isinstance(item, int | float):
             yield from _range_problems(name, item, info)
@@ -66,6 +69,8 @@ def _combination_problems(config: Config) -> Iterator[str]:
                 f"{name}.ppo_mini_batch_size={role.ppo_mini_batch_size} is larger than "
                 f"data.train_batch_size={data.train_batch_size}. Both count prompts."
             )
+        if role.ppo_mini_batch_size and role.ppo_mini_batch_samples:
+            yield f"Set {name}.ppo_mini_batch_size or .ppo_mini_batch_samples, not both."
         if len(role.optim.betas) != 2 or 1 in role.optim.betas:
             yield f"{name}.optim.betas takes two numbers below 1."
     for name in ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic", "reward_model"):
@@ -91,6 +96,13 @@ def _combination_problems(config: Config) -> Iterator[str]:
         yield "trainer.val_only=true needs data.val_files."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    if trainer.export_dir is not None and not trainer.export_final:
+        yield "trainer.export_dir needs trainer.export_final=true."
+    if trainer.keep_hf_checkpoints and "hf_model" not in config.actor_rollout_ref.actor.checkpoint.save_contents:
+        yield "trainer.keep_hf_checkpoints needs hf_model in actor_rollout_ref.actor.checkpoint.save_contents."
+    if (bounds := config.algorithm.filter_groups.reward_range) and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+        yield f"algorithm.filter_groups.reward_range={bounds} takes two numbers, the lower one first."
+    yield from config.algorithm.rollout_correction.problems()
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hpo.config.agent_schema import AgentConfig, MultiTurnConfig
 from hpo.config.keys import Section, hint, key, off, section
 from hpo.registry import KL_ESTIMATORS, LOSS_AGGREGATIONS
 
@@ -100,6 +101,7 @@ class TrainedRoleConfig(RoleConfig):
     """What the actor and the critic have in common. A null of the critic's follows the actor."""
 
     ppo_mini_batch_size: int | None = key(None, "Prompts an optimiser step. Null is 256, or the batch", at_least=1)
+    ppo_mini_batch_samples: int | None = key(None, "The same in samples, which may split a group", at_least=1)
     use_dynamic_bsz: bool | None = key(None, "Batch by tokens. Null is true unless a micro-batch size is given")
     ppo_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch. Null is 16384", at_least=1)
     ppo_micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch", at_least=1)
@@ -181,12 +183,6 @@ class ValidationSamplingConfig(Section):
 
 
 @dataclass
-class MultiTurnConfig(Section):
-    enable: bool = off(False, "this version has no multi-turn agents")
-    tool_config_path: str | None = off(None, "this version has no tools")
-
-
-@dataclass
 class RolloutConfig(PoolConfig, LogProbBatching):
     name: str = key("auto", "torch (also hf), vllm or sglang. Auto is an installed one on GPU, else torch")
     n: int = key(1, "Samples a prompt", at_least=1)
@@ -204,6 +200,7 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     kv_cache_gib: float | None = key(None, "The KV cache's budget a worker. Null is 4 on CPU", above=0)
     gpu_memory_utilization: float = key(0.5, "The engine's share of a GPU's memory", above=0, at_most=1)
     free_cache_engine: bool = key(True, "Release the KV cache, and any copy of the weights, while training")
+    agent: AgentConfig = section(AgentConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     over_sample_rate: float = off(0.0, "dropping the slowest samples would select against long answers")
     update_weights_bucket_megabytes: float = key(256.0, "Weights that are gathered and sent at a time", above=0)
@@ -219,6 +216,11 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     calculate_log_probs: bool = hint(False, "the engine always reports log-probs")
     layered_summon: bool = hint(False, "weights are always gathered a bucket at a time")
     multi_stage_wake_up: bool = hint(False, "the weights always wake before the KV cache")
+
+    @property
+    def agent_name(self) -> str:
+        """Of the agent for rows that name none, unless `agent.path` alone chooses it."""
+        return self.agent.name or ("tool_agent" if self.multi_turn.uses_tools else "single_turn_agent")
 
     @property
     def truncates(self) -> bool:

@@ -22,7 +22,12 @@ class Prompt:
     token_ids: np.ndarray
     fields: dict[str, Any]  # The row's other columns, and its messages as `raw_prompt`.
     place: str
-    messages: Sequence[dict[str, Any]] = ()  # For a model that renders them with a template of its own.
+    messages: Sequence[dict[str, Any]] = ()  # For an agent, or a model that has a template of its own.
+
+    @property
+    def label(self) -> Any:
+        """The row's ground truth, or None."""
+        return (self.fields.get("reward_model") or {}).get("ground_truth")
 
 
 def load_records(config: DataConfig, training: bool) -> list[Record]:

@@ -33,7 +33,8 @@ def truncate(ids: np.ndarray, limit: int, mode: str) -> np.ndarray:
 
 class PromptRenderer:
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
-        self._tokenizer, self._config = tokenizer, config
+        self.tokenizer, self._config = tokenizer, config
+        self.uses_template = config.apply_chat_template
         has_template = tokenizer.chat_template or "chat_template" in config.apply_chat_template_kwargs
         if config.apply_chat_template and not has_template:
             raise ConfigError(
@@ -44,19 +45,24 @@ class PromptRenderer:
         self._bos = [bos] if adds_bos else []
 
     def encode(self, records: Sequence[Record]) -> list[np.ndarray]:
+        return self.encode_texts([self._render_row(record) for record in records])
+
+    def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """Whole prompts. A model that wants a BOS gets one, whether or not its template or the text has it."""
-        texts = [self._render(record) for record in records]
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [
             np.array(ids if ids[:1] == self._bos else self._bos + ids, dtype=np.int64) for ids in encoded["input_ids"]
         ]
 
-    def _render(self, record: Record) -> str:
+    def render(self, messages: Sequence[dict[str, Any]], **more: Any) -> str:
+        options = {"add_generation_prompt": True, **self._config.apply_chat_template_kwargs, **more, "tokenize": False}
+        return self.tokenizer.apply_chat_template(list(messages), **options)
+
+    def _render_row(self, record: Record) -> str:
         text = prompt = record.fields[self._config.prompt_key]
         try:
-            if self._config.apply_chat_template:
-                options = {"add_generation_prompt": True, **self._config.apply_chat_template_kwargs, "tokenize": False}
-                text = self._tokenizer.apply_chat_template(as_messages(prompt), **options)
+            if self.uses_template:
+                text = self.render(as_messages(prompt))
             text.encode()  # Half a surrogate pair is valid JSON, and makes the tokenizer fail with no hint of where.
         except Exception as error:  # A template is a program, and may raise anything.
             raise DataError(f"{record.place}: cannot render the prompt: {error}") from error

@@ -59,10 +59,13 @@ class RewardFunction(ABC):
             raise RewardError(result.reason)
         return result
 
-    def map(self, calls: Sequence[dict[str, Any]], keys: Sequence[str] = (), samples_per_call: int = 1) -> list[Any]:
-        """Run keyword calls side by side. One that raises or runs out of time gives a `Failure`."""
+    def map(
+        self, calls: Sequence[dict[str, Any] | tuple[Any, ...]], keys: Sequence[str] = (), samples_per_call: int = 1
+    ) -> list[Any]:
+        """Run calls, by keyword or by position, side by side. One that raises or runs out of time gives a `Failure`."""
         keyed = zip(calls, keys or [str(random.random()) for _ in calls], strict=True)
-        return self._run([Call((), kwargs, key) for kwargs, key in keyed], self.timeout * samples_per_call)
+        made = [Call(each, {}, key) if isinstance(each, tuple) else Call((), each, key) for each, key in keyed]
+        return self._run(made, self.timeout * samples_per_call)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # A manager with a process pool of its own sends its workers the function itself.

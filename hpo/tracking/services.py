@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from hpo import atomic
@@ -18,7 +19,8 @@ class TensorBoardLogger(Logger):
         import_extra("tensorboard", "tensorboard", "trainer.logger=tensorboard")
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = os.environ.get("TENSORBOARD_DIR") or run.folder / "tensorboard"
+        named = run.config.trainer.tensorboard_dir or os.environ.get("TENSORBOARD_DIR")
+        folder = Path(named).expanduser() if named else run.folder / "tensorboard"
         # Purging hides the steps that are about to be taken again.
         first_new_step = run.first_step + 1 if run.first_step else 0
         self._writer = SummaryWriter(folder, purge_step=None if run.config.trainer.val_only else first_new_step)

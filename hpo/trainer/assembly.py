@@ -7,14 +7,16 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from hpo.agents import SingleTurnAgent
+from hpo.agents.choosing import Agents
 from hpo.config.layout import Layout
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
 from hpo.config.validation import unknown_parts
 from hpo.data.dataset import PromptDataset, load_records
+from hpo.data.readers import Record
+from hpo.data.rendering import PromptRenderer
 from hpo.data.sampler import PromptSampler
-from hpo.errors import ConfigError, WorkerError
+from hpo.errors import ConfigError, DataError, WorkerError
 from hpo.models.determinism import make_torch_deterministic
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plugins import import_plugins
@@ -24,7 +26,7 @@ from hpo.tracking.logger import RunInfo
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.checkpoints import Checkpoints, latest_in
 from hpo.trainer.collector import Collector
-from hpo.trainer.group_filters import configured_filter
+from hpo.trainer.group_filters import configured_filters
 from hpo.trainer.launcher import Launcher
 from hpo.trainer.learned_reward import LearnedReward, RewardInputs
 from hpo.trainer.learner import Learner
@@ -80,6 +82,7 @@ class _Job:
     def __init__(self, config: Config, layout: Layout, passes: Passes, resources: ExitStack) -> None:
         self._config, self._layout, self._passes, self._resources = config, layout, passes, resources
         self._tokenizer = load_tokenizer(config.actor_rollout_ref.model)
+        self._agents = resources.enter_context(closing(Agents(config, self._tokenizer)))
         function = resources.enter_context(closing(start_reward_function(config)))
         self._manager = build_reward_manager(config, self._tokenizer, function)
         if isinstance(self._manager, AbstractRewardManager):
@@ -115,7 +118,7 @@ class _Job:
 
         learner = self._learner(total_steps)
         rollout = self._rollout(learner.actor, self._scorer)
-        collector = Collector(config, dataset, sampler, rollout, configured_filter(config, learner.final_rewards))
+        collector = Collector(config, dataset, sampler, rollout, configured_filters(config, learner.final_rewards))
         state = RunState(config, directory.checkpoints, learner, collector)
         if directory.resume:
             state.restore(directory.resume.folder, directory.resume.state)
@@ -133,16 +136,28 @@ class _Job:
     def _dataset(self, training: bool) -> PromptDataset:
         records, remark = load_records(self._config.data, training), None
         check_rows_suit_manager(records, self._manager, self._config.data.prompt_key)
+        unrewarded = [record for record in records if self._agent_gives_rewards(record) is False]
         if not self._reward_inputs:
-            remark = check_rows_can_be_scored(records, self._config)
+            remark = check_rows_can_be_scored(unrewarded, self._config)
         elif not training:
             self._validates_by_rules = rules_can_validate(records, self._config)
             remark = f"The reward {'function' if self._validates_by_rules else 'model'} scores them."
+        has_own_reward = self._reward_inputs or self._config.custom_reward_function.path
+        if has_own_reward and all(map(self._agent_gives_rewards, records)):
+            remark = (
+                f"The agent rewards them all, so the reward {'model' if self._reward_inputs else 'function'} is unused."
+            )
         dataset = PromptDataset(records, self._tokenizer, self._config.data)
         dropped = f", after leaving out {dataset.dropped:,} that are too long" if dataset.dropped else ""
         kind = "Training" if training else "Validation"
         print(f"{kind} data: {len(dataset):,} prompts{dropped}. {remark or ''}".strip())
         return dataset
+
+    def _agent_gives_rewards(self, record: Record) -> bool | None:
+        try:
+            return self._agents.for_row(record.fields).gives_rewards
+        except ConfigError as error:
+            raise DataError(f"{record.place}: agent_name: {error}") from None
 
     def _sampler(self, rows: int) -> tuple[PromptSampler, int]:
         data, trainer = self._config.data, self._config.trainer
@@ -198,7 +213,8 @@ class _Job:
             print(f"This model takes the plain path, one row at a time, because {reason}.")
         setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=True)
         engine = self._launcher.start_engine(setup, actor.workers)
-        rollout = Rollout(config, engine, SingleTurnAgent(), scorer, end_token_ids(model, self._tokenizer))
+        ends, renderer = end_token_ids(model, self._tokenizer), PromptRenderer(self._tokenizer, config.data)
+        rollout = Rollout(config, engine, self._agents, scorer, ends, renderer)
         return self._resources.enter_context(closing(rollout))
 
     @staticmethod

@@ -4,7 +4,9 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from hpo.config.schema import Config
@@ -22,7 +24,8 @@ class Collected:
     """A step's groups, in the order in which their prompts were drawn."""
 
     groups: list[Group] = field(default_factory=list)
-    scored: list[Sample] = field(default_factory=list)  # Those of rejected groups too.
+    played: list[Group] = field(default_factory=list)  # Rejected ones too.
+    scored: list[Sample] = field(default_factory=list)  # Of those, as they finished.
     draws: int = 0
     epoch: int = 0
     error_rate: float = 0.0
@@ -42,35 +45,36 @@ class Collector:
         dataset: PromptDataset,
         sampler: PromptSampler,
         rollout: Rollout,
-        group_filter: GroupFilter | None = None,
+        filters: Sequence[GroupFilter] = (),
     ) -> None:
         self._config, self._dataset, self._sampler, self._rollout = config, dataset, sampler, rollout
-        self._filter = group_filter
+        self._replacing = [each for each in filters if each.scope != "batch"]
+        self._selecting = [each for each in filters if each.scope == "batch"]
         self._batch_size, self._n = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
         self._draws_per_round = config.data.gen_batch_size or self._batch_size
-        self._run_ahead = config.async_training.max_staleness * self._batch_size
+        self._run_ahead = 0
         # Starting a replacement the moment a reward rejects a group lets timing decide what the engine batches.
-        timing_is_free = self._run_ahead > 0 or not rollout.engine.reproducible
-        judged_at_once = rollout.scorer.scope == "group" and group_filter is not None and group_filter.scope == "group"
+        timing_is_free = config.async_training.max_staleness > 0 or not rollout.engine.reproducible
+        judged_at_once = {rollout.scorer.scope, *(each.scope for each in self._replacing)} == {"group"}
         self._refills_at_once = timing_is_free and judged_at_once
         self._started: deque[tuple[Draw, asyncio.Task[Group]]] = deque()
         self._to_restart: deque[Draw] = deque()  # In flight when the checkpoint was written.
 
-    def collect(self) -> Collected | None:
+    def collect(self, later_steps: float = math.inf) -> Collected | None:
         """The next batch, or None when the data runs out before it is full."""
         step = Collected()
+        self._run_ahead = int(min(self._config.async_training.max_staleness, later_steps)) * self._batch_size
         while (wanted := self._batch_size - len(step.groups)) > 0:
-            wave = self._rollout.loop.run(self._wave(wanted, step))
+            began = time.perf_counter()
+            wave = self._rollout.wait_for(self._wave(wanted, step))
             if wave is None:
                 return None
             self._rollout.scorer.score_if_batch_scope(wave)
-            step.reward_seconds += time.perf_counter() - max(group.generated_at for group in wave)
+            step.reward_seconds += time.perf_counter() - max(began, *(group.generated_at for group in wave))
             step.error_rate = self._check_errors(step)
-            step.groups += self._passing(wave)
-        if self._filter and self._filter.scope == "batch":
-            step.groups = [
-                group for group, keep in zip(step.groups, self._filter.keep(step.groups), strict=True) if keep
-            ]
+            step.played += wave
+            step.groups += _passing(wave, self._replacing)
+        step.groups = _passing(step.groups, self._selecting)
         if not any(group.usable for group in step.groups):
             raise HpoError("No sample of this step is left to train on: all were filtered out or lost their baseline.")
         return step
@@ -94,7 +98,7 @@ class Collector:
                 step.scored += group.everything
                 if any(sample.error for sample in group.everything):
                     self._check_errors(step, still_to_come=outstanding)
-                if self._refills_at_once and not self._passing([group]):
+                if self._refills_at_once and not _passing([group], self._replacing):
                     wanted += 1
             elif taken:
                 break
@@ -107,14 +111,7 @@ class Collector:
             draw = self._to_restart.popleft() if self._to_restart else self._sampler.draw()
             if draw is None:
                 break
-            playing = self._rollout.play(
-                f"train-{draw.number}",
-                self._dataset[draw.row],
-                self._rollout.training_params,
-                self._n,
-                self._config.needs_greedy_baseline,
-            )
-            task = asyncio.create_task(playing)
+            task = asyncio.create_task(self._rollout.play(draw.number, self._dataset[draw.row]))
             # When the engine fails, all do. The first error ends the run, and asyncio need not print the others.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._started.append((draw, task))
@@ -124,18 +121,13 @@ class Collector:
         step.draws, step.epoch = step.draws + 1, draw.epoch
         return task
 
-    def _passing(self, groups: list[Group]) -> list[Group]:
-        if self._filter is None or self._filter.scope == "batch":
-            return groups
-        return [group for group, keep in zip(groups, self._filter.keep(groups), strict=True) if keep]
-
     def _check_errors(self, step: Collected, still_to_come: int = 0) -> float:
         expected = len(step.scored) + still_to_come * (self._n + self._config.needs_greedy_baseline)
         return check_error_rate(step.scored, self._config.reward_model.max_error_rate, expected)
 
     def _max_draws(self) -> float:
         rounds = self._config.algorithm.filter_groups.max_num_gen_batches
-        return rounds * self._draws_per_round if self._filter and rounds > 0 else math.inf
+        return rounds * self._draws_per_round if self._replacing and rounds > 0 else math.inf
 
     def _too_few_passed(self, step: Collected) -> HpoError:
         return HpoError(
@@ -146,10 +138,10 @@ class Collector:
 
     def metrics(self, step: Collected) -> dict[str, float]:
         metrics = {"training/epoch": step.epoch, "reward/error_rate": step.error_rate}
-        if self._filter:
+        if self._replacing:
             metrics["train/num_gen_batches"] = math.ceil(step.draws / self._draws_per_round)
-            metrics["train/filter_pass_rate"] = len(step.groups) / step.draws
-        return metrics
+            metrics["train/filter_pass_rate"] = self._batch_size / step.draws
+        return metrics | self._rollout.agent_metrics(step.played, validation=False)
 
     def state_dict(self) -> dict[str, Any]:
         in_flight = [*(draw for draw, _ in self._started), *self._to_restart]
@@ -158,6 +150,12 @@ class Collector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sampler.load_state_dict(state["sampler"])
         self._to_restart = deque(Draw(*draw) for draw in state["in_flight"])
+
+
+def _passing(groups: list[Group], filters: Sequence[GroupFilter]) -> list[Group]:
+    for each in filters:
+        groups = list(compress(groups, each.keep(groups)))
+    return groups
 
 
 async def _cancel(tasks: list[asyncio.Task[Group]]) -> None:

@@ -1,7 +1,10 @@
 """Filters choose which groups a step trains on."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal, Protocol
+from statistics import fmean
+from typing import Any, Literal, Protocol
+
+import numpy as np
 
 from hpo.config.schema import Config
 from hpo.errors import ConfigError
@@ -10,6 +13,7 @@ from hpo.trainer.groups import Group, Sample
 Scope = Literal["group", "wave", "batch"]
 FinalRewards = Callable[[Sequence[Group]], Mapping[Sample, float]]
 _ROUNDING = 1e-6  # Equal responses differ by about this much in their log-probs.
+_FILTER_METRIC = "algorithm.filter_groups.metric"
 
 
 class GroupFilter(Protocol):
@@ -21,50 +25,69 @@ class GroupFilter(Protocol):
     def keep(self, groups: Sequence[Group]) -> list[bool]: ...
 
 
-class VariedGroups:
-    """DAPO's filter: a group whose samples all score the same teaches nothing."""
+class _ByMetric:
+    """With `final_rewards`, the metric is the reward after its KL penalty, which needs the workers."""
 
-    scope: Scope = "group"
-
-    def __init__(self, metric: str | None) -> None:
-        self._metric = metric
-
-    def keep(self, groups: Sequence[Group]) -> list[bool]:
-        # Distinct values and not a deviation above 0, which rounding gives to equal ones.
-        return [len(set(map(self._measure, group.usable))) > (len(group.samples) > 1) for group in groups]
-
-    def _measure(self, sample: Sample) -> Hashable:
-        if self._metric in (None, "seq_reward", "seq_final_reward"):
-            return sample.score
-        if self._metric not in sample.extras:
-            known = ", ".join(["seq_reward", "seq_final_reward", *sample.extras])
-            raise ConfigError(f"algorithm.filter_groups.metric={self._metric} is not among the reward's: {known}.")
-        if not isinstance(value := sample.extras[self._metric], Hashable):
-            raise ConfigError(f"algorithm.filter_groups.metric={self._metric} must be one value, not {value!r:.60}.")
-        return value
-
-
-class VariedFinalRewards:
-    """The same on the reward after its KL penalty, which needs the actor's and the reference's log-probs."""
-
-    scope: Scope = "wave"
-
-    def __init__(self, final_rewards: FinalRewards) -> None:
-        self._final_rewards = final_rewards
+    def __init__(self, metric: str | None, final_rewards: FinalRewards | None = None) -> None:
+        self._metric, self._final_rewards = metric, final_rewards
+        self.scope: Scope = "wave" if final_rewards else "group"
 
     def keep(self, groups: Sequence[Group]) -> list[bool]:
-        rewards = self._final_rewards(groups)
-        by_group = [[rewards[sample] for sample in group.usable] for group in groups]
+        rewards = self._final_rewards(groups) if self._final_rewards else None
         return [
-            bool(own) and (len(group.samples) == 1 or max(own) - min(own) > _ROUNDING)
-            for group, own in zip(groups, by_group, strict=True)
+            bool(group.usable)
+            and self._passes(
+                [rewards[each] if rewards else _measure(each, self._metric, _FILTER_METRIC) for each in group.usable],
+                len(group.samples),
+            )
+            for group in groups
         ]
 
+    def _passes(self, values: list[Any], group_size: int) -> bool:
+        raise NotImplementedError
 
-def configured_filter(config: Config, final_rewards: FinalRewards) -> GroupFilter | None:
-    settings = config.algorithm.filter_groups
-    if not settings.enable:
-        return None
-    if settings.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
-        return VariedFinalRewards(final_rewards)
-    return VariedGroups(settings.metric)
+
+class VariedGroups(_ByMetric):
+    """DAPO's filter: a group whose samples all score the same teaches nothing."""
+
+    def _passes(self, values: list[Any], group_size: int) -> bool:
+        # Distinct values and not a deviation above 0, which rounding gives to equal ones.
+        varies = max(values) - min(values) > _ROUNDING if self._final_rewards else len(set(values)) > 1
+        return varies or group_size == 1
+
+
+class MeanInRange(_ByMetric):
+    """OpenRLHF's filter: the group's mean lies strictly between two bounds."""
+
+    def __init__(self, bounds: Sequence[float], metric: str | None, final_rewards: FinalRewards | None = None) -> None:
+        super().__init__(metric, final_rewards)
+        self._low, self._high = map(np.float32, bounds)  # As scores are, or a group of 0.1s would be above 0.1.
+
+    def _passes(self, values: list[Any], group_size: int) -> bool:
+        return bool(self._low < np.float32(fmean(_numbers(values, self._metric, _FILTER_METRIC))) < self._high)
+
+
+def _measure(sample: Sample, metric: str | None, key: str) -> Hashable:
+    if metric in (None, "seq_reward", "seq_final_reward"):
+        return sample.score
+    if metric not in sample.extras:
+        known = ", ".join(["seq_reward", "seq_final_reward", *sample.extras])
+        raise ConfigError(f"{key}={metric} is not among the reward's: {known}.")
+    if not isinstance(value := sample.extras[metric], Hashable):
+        raise ConfigError(f"{key}={metric} must be one value, not {value!r:.60}.")
+    return value
+
+
+def _numbers(values: list[Any], metric: str | None, key: str) -> list[float]:
+    if others := [value for value in values if not isinstance(value, int | float)]:
+        raise ConfigError(f"{key}={metric} must be a number, not {others[0]!r:.60}.")
+    return values
+
+
+def configured_filters(config: Config, final_rewards: FinalRewards) -> list[GroupFilter]:
+    settings, filters = config.algorithm.filter_groups, list[GroupFilter]()
+    if settings.enable:
+        after_kl = settings.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward
+        source = (settings.metric, final_rewards if after_kl else None)
+        filters.append(MeanInRange(settings.reward_range, *source) if settings.reward_range else VariedGroups(*source))
+    return filters

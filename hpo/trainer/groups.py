@@ -1,10 +1,11 @@
 """A prompt's episodes, with their rewards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from hpo.agents import Trajectory
 from hpo.data.dataset import Prompt
@@ -20,6 +21,7 @@ class Sample:
     token_scores: np.ndarray | None = None  # Lined up with `trajectory.response_ids`.
     extras: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    failed_part: str = "reward"  # What an error comes from.
     # Columns of the batch that a filter has had computed already: a dictionary for each row that has a response.
     computed: list[dict[str, np.ndarray]] = field(default_factory=list)
 
@@ -27,6 +29,14 @@ class Sample:
     def score(self) -> float:
         assert self.token_scores is not None
         return float(self.token_scores.sum(dtype=np.float64))
+
+    def add_extras(self, extras: Mapping[str, Any]) -> None:
+        """As plain values. What the agent has logged stays."""
+        for name, value in extras.items():
+            if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+                value = value.tolist()
+            if value is not None:
+                self.extras.setdefault(name, value)
 
     def accept(self, token_scores: np.ndarray) -> None:
         if np.isfinite(token_scores).all():
@@ -56,3 +66,7 @@ class Group:
 
 def all_samples(groups: Iterable[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.everything]
+
+
+def failed_parts(failed: Iterable[Sample]) -> str:
+    return " or the ".join(sorted({sample.failed_part for sample in failed}))

@@ -11,9 +11,10 @@ from hpo.protocol import DataProto
 from hpo.tracking.logger import Metrics
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.batch import Episodes, build_batch
+from hpo.trainer.correction import correct, measure_correction
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.metrics import batch_metrics, policy_metrics, timed
-from hpo.trainer.roles import Role
+from hpo.trainer.roles import Role, mini_batch_numbers
 from hpo.trainer.schedule import learning_rate
 
 
@@ -30,7 +31,7 @@ class Learner:
     def score(self, batch: DataProto, step: int, metrics: Metrics) -> None:
         """Add what the advantages and the losses need from the models as they are now."""
         if "ref_log_prob" in batch.non_tensor_batch:  # `final_rewards` has run both passes.
-            metrics |= policy_metrics(batch, step - 1, self.passes.log_prob_excess)
+            metrics |= self._against_engine(batch, step)
         elif self.reference:
             if self.config.algorithm.use_kl_in_reward:
                 self._add_old_log_probs(batch, np.ones(len(batch), dtype=bool), step, metrics)
@@ -69,35 +70,47 @@ class Learner:
         runs = np.full(len(batch), updates_actor)
         if self.passes.skips_zero_advantage:
             runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])
+        correction = self.config.algorithm.rollout_correction
+        corrects_here = correction.needs_whole_batch and bool(runs.any())
+        is_first = mini_batch_numbers(batch, self.passes.actor) == 0
         if "old_log_probs" not in batch.non_tensor_batch:
-            if not runs.any():
+            if self.passes.needs_old_log_probs and runs.any():
+                self._add_old_log_probs(batch, runs | corrects_here, step, metrics)
+            elif not (runs & is_first).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
                 self._add_old_log_probs(batch, np.arange(len(batch)) == 0, step, metrics)
-            elif self.passes.needs_old_log_probs:
-                self._add_old_log_probs(batch, runs, step, metrics)
+        if corrects_here:
+            correct(batch, correction)
+            runs &= np.array([mask.any() for mask in batch.non_tensor_batch["response_mask"]])
         if updates_actor:
-            self._update_actor(batch, runs, step, metrics)
+            outputs = self._update_actor(batch, runs, step, metrics)
+            if "old_log_probs" not in batch.non_tensor_batch:  # The first update's forward pass stood in for that pass.
+                metrics |= self._against_engine(batch[runs & is_first].union(outputs), step)
 
     def _add_old_log_probs(self, batch: DataProto, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
         rows = batch[wanted]
         with timed(metrics, "old_log_prob"):
             rows.union(self.actor.infer("compute_log_prob", rows, self.passes.old_log_prob))
-        metrics |= policy_metrics(rows, step - 1, self.passes.log_prob_excess)
+        metrics |= self._against_engine(rows, step)
         batch.non_tensor_batch["old_log_probs"] = np.full(len(batch), None)
         batch.non_tensor_batch["old_log_probs"][wanted] = rows.non_tensor_batch["log_probs"]
 
-    def _update_actor(self, batch: DataProto, runs: np.ndarray, step: int, metrics: Metrics) -> None:
+    def _against_engine(self, rows: DataProto, step: int) -> Metrics:
+        metrics = policy_metrics(rows, step - 1, self.passes.log_prob_excess)
+        if (correction := self.config.algorithm.rollout_correction).is_on or self.config.async_training.max_staleness:
+            metrics |= measure_correction(rows, correction)
+        return metrics
+
+    def _update_actor(self, batch: DataProto, runs: np.ndarray, step: int, metrics: Metrics) -> DataProto:
         actor = self.config.actor_rollout_ref.actor
         lr = metrics["actor/lr"] = learning_rate(actor.optim, step - 1, self.total_steps)
         with timed(metrics, "update_actor"):
             trained = self.actor.train(batch, self.passes.actor, lr, runs)
         metrics |= trained.metrics
-        if "old_log_probs" not in batch.non_tensor_batch:  # The update's one forward pass stood in for that pass.
-            rows = batch[runs].union(DataProto.concat(trained.outputs))
-            metrics |= policy_metrics(rows, step - 1, self.passes.log_prob_excess)
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
         metrics["perf/tokens_computed"] = trained.tokens
         metrics["perf/mfu"] = (
             trained.flops / metrics["timing_s/update_actor"] / sum(self.actor.workers.peak_flop_rate())
         )
+        return trained.outputs

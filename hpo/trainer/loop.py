@@ -53,10 +53,10 @@ class Trainer:
         seed_global_generators(self.config.trainer.seed, "step", step)
         with timed(metrics, "step"):
             with timed(metrics, "gen"):
-                collected = self.collector.collect()
-            if collected is None:
-                return None
-            self.rollout.suspend()
+                collected = self.collector.collect(later_steps=self.learner.total_steps - step)
+                if collected is None:
+                    return None
+                self.rollout.suspend()
             batch = build_batch(collected.groups)
             self.learner.score(batch, step, metrics)
             self.learner.estimate_advantages(batch, step, metrics)

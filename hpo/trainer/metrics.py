@@ -34,11 +34,17 @@ def _spread(name: str, values: Any) -> Metrics:
 
 
 def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics:
-    prompt_lengths = [len(sample.trajectory.rows[0].prompt_ids) for sample in samples]
+    trajectories = [sample.trajectory for sample in samples]
+    prompt_lengths = [len(each.rows[0].prompt_ids) for each in trajectories]
     metrics = {
         **_spread("critic/score", [sample.score for sample in samples]),
         **_spread("response_length", [len(sample.trajectory.response_ids) for sample in samples]),
-        "response_length/clip_ratio": fmean(sample.trajectory.stop_reason is StopReason.LENGTH for sample in samples),
+        "response_length/clip_ratio": fmean(
+            each.stop_reason is StopReason.LENGTH or each.limit == "length" for each in trajectories
+        ),
+        **_spread("episode/turns", [len(each.turns) for each in trajectories]),
+        "episode/rows/mean": fmean(len(each.rows) for each in trajectories),
+        "episode/limit_ratio": fmean(each.limit is not None for each in trajectories),
         **_spread("prompt_length", prompt_lengths),
         "prompt_length/clip_ratio": fmean(length >= max_prompt_length for length in prompt_lengths),
         "perf/total_num_tokens": sum(len(row) for sample in samples for row in sample.trajectory.rows),
@@ -55,14 +61,15 @@ def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics
 
 def batch_metrics(batch: DataProto, version: int) -> Metrics:
     """`version` is that of the weights which are about to be updated."""
-    returns = trained_values(batch, "returns")
+    returns, ages = trained_values(batch, "returns"), version - trained_values(batch, "versions")
     metrics = {
         **_spread(
             "critic/rewards", [line.sum(dtype=np.float64) for line in Episodes(batch).joined("token_level_rewards")]
         ),
         **_spread("critic/advantages", trained_values(batch, "advantages")),
         **_spread("critic/returns", returns),
-        "rollout/staleness_max": int(version - trained_values(batch, "versions").min()),
+        "rollout/staleness_max": int(ages.max()),
+        "rollout/staleness_mean": float(ages.mean()),
     }
     if "values" in batch.non_tensor_batch:
         values = trained_values(batch, "values")

@@ -12,7 +12,7 @@ from hpo.seeding import derive_seed
 from hpo.tracking import Tracker
 from hpo.tracking.logger import Metrics
 from hpo.trainer.collector import Collected
-from hpo.trainer.groups import Group, Sample, all_samples
+from hpo.trainer.groups import Group, Sample, all_samples, failed_parts
 from hpo.trainer.mismatch import MismatchAlarm
 
 
@@ -44,12 +44,13 @@ class Reporter:
             atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
 
     def _describe(self, step: int, sample: Sample) -> dict[str, Any]:
+        rows = sample.trajectory.rows
         own = {
-            "input": self._tokenizer.decode(sample.prompt.token_ids, skip_special_tokens=True),
-            "output": "".join(
-                self._tokenizer.decode(row.response_ids, skip_special_tokens=True) for row in sample.trajectory.rows
+            "input": self._tokenizer.decode(
+                rows[0].prompt_ids if rows else sample.prompt.token_ids, skip_special_tokens=True
             ),
-            "gts": sample.prompt.fields["reward_model"].get("ground_truth"),
+            "output": "".join(self._tokenizer.decode(row.response_ids, skip_special_tokens=True) for row in rows),
+            "gts": sample.prompt.label,
             "score": None if sample.error else sample.score,
             "step": step,
             "uid": sample.uid,
@@ -61,7 +62,7 @@ class Reporter:
 def _warn_of_failures(step: int, samples: Sequence[Sample]) -> None:
     if failed := [sample for sample in samples if sample.error]:
         print(
-            f"Warning: at step {step} the reward failed for {len(failed)} of {len(samples)} samples, which are left "
-            f"out. The first, from {failed[0].prompt.place}:\n{failed[0].error}",
+            f"Warning: at step {step} the {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples, "
+            f"which are left out. The first, from {failed[0].prompt.place}:\n{failed[0].error}",
             file=sys.stderr,
         )

@@ -2,15 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from hpo.config.schema import Config, RewardConfig
 from hpo.data.readers import Record
 from hpo.data.rendering import as_messages
-from hpo.errors import ConfigError, DataError, HpoError, user_traceback
+from hpo.errors import ConfigError, DataError, as_config_error
 from hpo.rewards.functions import FunctionSource, RewardFunction
 from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
@@ -35,12 +34,15 @@ def start_reward_function(config: Config) -> RewardFunction:
     function = source.load()
     if _calls_function(config) and (custom.path or not reward.enable):
         passed_on = reward.reward_kwargs if reward.reward_manager == "batch" else ()
-        names = [*get_reward_manager_cls(reward.reward_manager).argument_names, *passed_on]
+        manager = get_reward_manager_cls(reward.reward_manager)
+        names, by_position = [*manager.argument_names, *passed_on], getattr(manager, "calls_by_position", False)
+        positional, keywords = (names, {}) if by_position else ([], dict.fromkeys(names))
         try:
-            inspect.signature(function.func).bind(**dict.fromkeys(names) | function.keywords)
+            inspect.signature(function.func).bind(*positional, **keywords | function.keywords)
         except TypeError as error:
+            kind = "arguments" if by_position else "keywords"
             raise ConfigError(
-                f"The {reward.reward_manager} manager calls {source.name} in {source.location} with the keywords "
+                f"The {reward.reward_manager} manager calls {source.name} in {source.location} with the {kind} "
                 f"{', '.join([*names, *custom.reward_kwargs])}, and that fails: {error}."
             ) from None
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__)
@@ -68,7 +70,7 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
         arguments |= {"max_resp_len": config.data.max_response_length} if "max_resp_len" in takes else {}
     elif buffer.enable:
         raise ConfigError(f"The {name} manager has no overlong buffer. Set reward_model.reward_manager=dapo.")
-    with _as_config_error(f"Building the {name} reward manager"):
+    with as_config_error(f"Building the {name} reward manager"):
         return manager_class(**arguments | config.reward_model.reward_kwargs)
 
 
@@ -81,19 +83,9 @@ class _Settings(dict[str, Any]):
         return self[name]
 
 
-@contextmanager
-def _as_config_error(action: str) -> Iterator[None]:
-    try:
-        yield
-    except HpoError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"{action} failed:\n{user_traceback(error)}") from error
-
-
 def prepare_manager(manager: Any) -> None:
     if isinstance(manager, AbstractRewardManager):
-        with _as_config_error(f"Preparing {type(manager).__name__}"):
+        with as_config_error(f"Preparing {type(manager).__name__}"):
             manager.prepare()
 
 
@@ -103,7 +95,7 @@ def check_rows_suit_manager(records: Sequence[Record], manager: Any, prompt_key:
     for record in records:
         prompt = "\n".join(message.get("content") or "" for message in as_messages(record.fields[prompt_key]))
         try:
-            with _as_config_error(f"{record.place}: checking the row"):
+            with as_config_error(f"{record.place}: checking the row"):
                 manager.check_row(record.fields, prompt)
         except DataError as error:
             raise DataError(f"{record.place}: {error}") from None

@@ -16,6 +16,7 @@ from hpo.workers.model_worker import ModelTraits
 
 _INPUT_COLUMNS = ("uid", "prompt_ids", "response_ids", "response_mask")
 _LOSS_COLUMNS = ("episode_tokens", "advantages", "old_log_probs", "ref_log_prob", "values", "returns")
+_CORRECTION_COLUMNS = ("rollout_log_probs", "rollout_is_weights")
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Trained:
     """What a step's updates did."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    outputs: list[DataProto] = field(default_factory=list)  # Of each mini-batch's rows that ran, in the first epoch.
+    outputs: DataProto = field(default_factory=DataProto)  # Of the first update's rows, before any weight moved.
     tokens: int = 0
     flops: float = 0.0
 
@@ -50,13 +51,12 @@ class Role:
     def train(self, batch: DataProto, updates: Updates, lr: float, runs: np.ndarray | None = None) -> Trained:
         """An optimiser step for each mini-batch of each epoch. Rows that `runs` leaves out count in the totals."""
         runs = np.ones(len(batch), dtype=bool) if runs is None else runs
-        groups = {uid: number for number, uid in enumerate(dict.fromkeys(batch.non_tensor_batch["uid"]))}
-        mini_batch_of = np.array([groups[uid] // updates.mini_batch_prompts for uid in batch.non_tensor_batch["uid"]])
+        mini_batch_of, sent = mini_batch_numbers(batch, updates), _INPUT_COLUMNS + _LOSS_COLUMNS + _CORRECTION_COLUMNS
         trained, history = Trained(), defaultdict[str, list[float]](list)
         for epoch in range(updates.epochs):
             for number in range(mini_batch_of.max() + 1):
                 members = mini_batch_of == number
-                data = batch[members & runs].select(non_tensor_batch_keys=_INPUT_COLUMNS + _LOSS_COLUMNS)
+                data = batch[members & runs].select(non_tensor_batch_keys=sent)
                 running_tokens = sum(int(mask.sum()) for mask in data.non_tensor_batch["response_mask"])
                 data.meta_info |= {"totals": self._totals(batch[members]), "running_tokens": running_tokens, "lr": lr}
                 result = self._call("update", data, updates.batching)
@@ -64,8 +64,8 @@ class Role:
                     history[name].append(value)
                 trained.tokens += sum(report["tokens"] for report in result.reports)
                 trained.flops += result.flops
-                if epoch == 0 and len(result.columns):
-                    trained.outputs.append(result.columns)
+                if epoch == number == 0:
+                    trained.outputs = result.columns
         self.workers.end_phase()
         for name, values in history.items():
             trained.metrics[name] = sum(values) if name.endswith("/skipped_updates") else fmean(values)
@@ -99,6 +99,14 @@ class Role:
         results = getattr(self.workers, method)(parts)
         joined = DataProto.concat([result.select(meta_info_keys=()) for result in results if len(result)])
         return _Result(joined[np.argsort(order)] if len(joined) else joined, [r.meta_info for r in results], flops)
+
+
+def mini_batch_numbers(batch: DataProto, updates: Updates) -> np.ndarray:
+    columns = batch.non_tensor_batch
+    if updates.mini_batch_samples:
+        return columns["episode"] // updates.mini_batch_samples
+    groups = {uid: number for number, uid in enumerate(dict.fromkeys(columns["uid"]))}
+    return np.array([groups[uid] // updates.mini_batch_prompts for uid in columns["uid"]])
 
 
 def _metrics(reports: list[dict[str, Any]], sharers: int) -> dict[str, float]:

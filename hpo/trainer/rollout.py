@@ -1,34 +1,64 @@
 """The controller's side of generation: playing a prompt's episodes, and keeping the engine's weights current."""
 
 import asyncio
+import math
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hpo.agents import Agent, Episode
+from hpo.agents import Agent, Episode, Limits, Trajectory
+from hpo.agents.choosing import Agents
+from hpo.agents.playing import play
 from hpo.background import BackgroundLoop
 from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
-from hpo.errors import EngineError, HpoError, user_traceback
+from hpo.data.rendering import PromptRenderer
+from hpo.errors import HpoError
+from hpo.tracking.logger import Metrics
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.scoring import Scorer
 from hpo.workers.rollout import Engine, SamplingParams
+
+Result = TypeVar("Result")
+_LEAST_PATIENCE_SECONDS = 5  # A busy event loop is not a blocked one.
+
+
+@dataclass(frozen=True)
+class _Purpose:
+    """What differs between training's episodes and validation's."""
+
+    name: str
+    params: SamplingParams
+    n: int
+    baseline: bool = False
 
 
 class Rollout:
     """Owns the event loop on which the engine and all episodes run, beside the training loop's thread."""
 
     def __init__(
-        self, config: Config, engine: Engine, agent: Agent, scorer: Scorer, end_token_ids: frozenset[int]
+        self,
+        config: Config,
+        engine: Engine,
+        agents: Agents,
+        scorer: Scorer,
+        end_token_ids: frozenset[int],
+        renderer: PromptRenderer | None = None,
     ) -> None:
         self.engine, self.scorer = engine, scorer
-        self.loop = BackgroundLoop("hpo-rollout")
-        self._agent = agent
+        self._loop = BackgroundLoop("hpo-rollout")
+        self._agents, self._renderer, self._limits = agents, renderer, _limits(config)
         self._config = rollout = config.actor_rollout_ref.rollout
-        self.training_params = SamplingParams(
-            max_tokens=config.data.max_response_length,
+        self._shares_devices = not config.engine_has_own_pool
+        self._samples_may_pause = config.async_training.partial_rollout
+        self._generating: set[asyncio.Future[Any]] = set()
+        self._is_paused = False
+        params = SamplingParams(
+            max_tokens=min(config.data.max_response_length, rollout.agent.max_turn_tokens or 2**62),
             temperature=rollout.temperature,
             top_p=rollout.top_p,
             top_k=rollout.top_k,
@@ -36,62 +66,93 @@ class Rollout:
             stop=tuple(rollout.stop),
             seed=config.trainer.seed,
         )
-        validation = rollout.val_kwargs
-        temperature = validation.temperature if validation.do_sample else 0
-        self.validation_params = replace(
-            self.training_params, temperature=temperature, top_p=validation.top_p, top_k=validation.top_k
-        )
+        own = rollout.val_kwargs
+        changed = replace(params, temperature=own.temperature if own.do_sample else 0, top_p=own.top_p, top_k=own.top_k)
+        self._training = _Purpose("train", params, rollout.n, config.needs_greedy_baseline)
+        self._validation = _Purpose("val", changed, own.n)
 
-    async def play(
-        self,
-        uid: str,
-        prompt: Prompt,
-        params: SamplingParams,
-        n: int,
-        baseline: bool = False,
-        scorer: Scorer | None = None,
-    ) -> Group:
-        """A group of `n` episodes, scored if the manager takes single groups. Their noise depends on `uid`."""
-        if self._config.max_model_len is not None:
-            params = replace(
-                params, max_tokens=min(params.max_tokens, self._config.max_model_len - len(prompt.token_ids))
-            )
-        settings = [params] * n + [replace(params, temperature=0)] * baseline
-        episodes = [Episode(prompt, self.engine, each, uid, number) for number, each in enumerate(settings)]
-        samples = await asyncio.gather(*(self._play_one(uid, episode) for episode in episodes))
-        group = Group(uid, samples[:n], samples[n] if baseline else None, time.perf_counter())
-        await (scorer or self.scorer).score_if_group_scope(group)
+    async def play(self, draw: int, prompt: Prompt, validation_scorer: Scorer | None = None) -> Group:
+        """A group of episodes, scored if the manager takes single groups. Their noise depends on `draw`."""
+        purpose = self._validation if validation_scorer else self._training
+        uid, agent, n = f"{purpose.name}-{draw}", self._agents.for_row(prompt.fields), purpose.n
+        settings = [purpose.params] * n + [replace(purpose.params, temperature=0)] * purpose.baseline
+        shared = (self._limits, self._renderer, draw, purpose is self._validation)
+        episodes = [Episode(prompt, self.engine, each, uid, number, *shared) for number, each in enumerate(settings)]
+        generating = asyncio.gather(*(self._play_one(agent, episode) for episode in episodes))
+        self._generating.add(generating)
+        generating.add_done_callback(self._generating.discard)
+        samples = await generating
+        group = Group(uid, samples[:n], samples[n] if purpose.baseline else None, time.perf_counter())
+        await (validation_scorer or self.scorer).score_if_group_scope(group)
         return group
 
-    async def _play_one(self, uid: str, episode: Episode) -> Sample:
-        try:
-            trajectory = await self._agent.run(episode)
-        except HpoError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise EngineError(f"Generation failed for {episode.prompt.place}:\n{user_traceback(error)}") from error
-        sample = Sample(uid, episode.prompt, trajectory, extras=dict(trajectory.extras))
-        if not any(row.sampled.any() for row in trajectory.rows):
-            sample.error = "The episode ended before any token was sampled."
-        elif (rewards := trajectory.turn_rewards()) is not None:
-            sample.accept(rewards)
+    async def _play_one(self, agent: Agent, episode: Episode) -> Sample:
+        played = await play(agent, episode, self._config.agent.timeout)
+        sample = Sample(episode.group, episode.prompt, played.trajectory, error=played.error)
+        sample.failed_part = "agent" if played.error else "reward"
+        sample.add_extras(played.trajectory.extras)
         return sample
 
+    def agent_metrics(self, groups: Sequence[Group], validation: bool) -> Metrics:
+        by_agent: dict[Agent, list[list[Trajectory]]] = {}
+        for group in groups:
+            if group.usable:
+                agent = self._agents.for_row(group.samples[0].prompt.fields)
+                by_agent.setdefault(agent, []).append([sample.trajectory for sample in group.usable])
+        return {
+            name: value for agent, own in by_agent.items() for name, value in agent.metrics(own, validation).items()
+        }
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        """Run something on the event loop. Raises if an agent blocks that, since no time limit works then."""
+        future, seconds = self._loop.submit(coroutine), self._config.agent.timeout
+        while not wait([future], min(seconds, 1e6)).done:
+            if place := self._loop.blocked_at(max(seconds, _LEAST_PATIENCE_SECONDS)):
+                raise HpoError(
+                    f"Async code has held up all episodes for over {seconds:g} s without awaiting, here:\n{place}\n"
+                    "Make it a plain function: an environment's and a tool's run on a thread of their own."
+                )
+        return future.result()
+
     def suspend(self) -> None:
-        """Leave the device, and the weights that the engine may share, to training."""
-        self.loop.run(self.engine.pause())
-        if self._config.free_cache_engine:
-            self.loop.run(self.engine.sleep())
+        """Leave the devices, and the weights that the engine may share, to training. On its own pool it goes on."""
+        if self._shares_devices:
+            self._pause()
+            if self._config.free_cache_engine:
+                self._loop.run(self.engine.sleep())
 
     def resume_with(self, weights: Iterable[Mapping[str, Tensor]], version: int) -> None:
-        if self._config.free_cache_engine:
-            self.loop.run(self.engine.wake())
-        self.loop.run(self.engine.load_weights(weights, version))
-        self.loop.run(self.engine.resume())
+        if not self._is_paused:
+            self._pause()
+        elif self._config.free_cache_engine:
+            self._loop.run(self.engine.wake())
+        self._loop.run(self.engine.load_weights(weights, version))
+        self._loop.run(self.engine.resume())
+        self._is_paused = False
+
+    def _pause(self) -> None:
+        async def pause() -> None:
+            if self._generating and not self._samples_may_pause:
+                await asyncio.wait(self._generating)
+            await self.engine.pause()
+
+        self.wait_for(pause())
+        self._is_paused = True
 
     def close(self) -> None:
         try:
-            self.loop.cancel_all()
-            self.loop.run(self.engine.close())
+            if self._loop.cancel_all():
+                self._loop.run(self.engine.close())
         finally:
-            self.loop.close()
+            self._loop.close()
+
+
+def _limits(config: Config) -> Limits:
+    rollout, data = config.actor_rollout_ref.rollout, config.data
+    own, answers = rollout.multi_turn.max_assistant_turns, rollout.multi_turn.max_user_turns
+    return Limits(
+        turns=min(own or math.inf, math.inf if answers is None else answers + 1),
+        response_tokens=data.max_response_length,
+        context_tokens=rollout.max_model_len or data.max_prompt_length + data.max_response_length,
+        seconds=rollout.agent.max_seconds or math.inf,
+    )

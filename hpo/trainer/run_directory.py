@@ -78,7 +78,7 @@ class RunDirectory:
 @contextmanager
 def open_run_directory(config: Config) -> Iterator[RunDirectory]:
     checkpoints = Checkpoints(config.trainer)
-    for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
+    for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir", "export_dir"):
         _make_folder(key, getattr(config.trainer, key))
     with (checkpoints.folder / ".lock").open("w") as lock:
         try:

@@ -31,7 +31,10 @@ class RunState:
             for name, role in roles.items():
                 role.workers.save_state(folder / name, contents)
             if "hf_model" in contents:
-                self.learner.actor.workers.export(folder / "actor" / "huggingface")
+                self.learner.actor.workers.export(exported := folder / "actor" / "huggingface")
+                if self.config.trainer.keep_hf_checkpoints:
+                    with atomic.write_folder(self.checkpoints.folder / f"global_step{step}_hf") as kept:
+                        atomic.link_files(exported, kept)
             write_state(
                 folder, TrainerState(step, contents, list(roles), self.collector.state_dict(), kl_coef, metrics)
             )
@@ -52,6 +55,19 @@ class RunState:
             # Without checkpoints, the final/ that is here may be the only copy of an earlier run's model.
             with atomic.write_folder(final, keep_old_as=final.with_name("final.earlier")) as folder:
                 self.learner.actor.workers.export(folder)
+            if self.config.trainer.export_dir is not None:
+                source, final = final, Path(self.config.trainer.export_dir).expanduser().absolute()
+                _publish(source, final)
         except OSError as error:
             raise CheckpointError(f"Cannot write {final}: {error}") from error
         return final
+
+
+def _publish(source: Path, target: Path) -> None:
+    """File by file, since the target may hold other things, even the run directory."""
+    if source.resolve() == target.resolve():
+        return
+    atomic.link_files(source, target)
+    for path in [*target.glob("model.safetensors*"), *target.glob("model-*-of-*.safetensors")]:
+        if not (source / path.name).exists():  # Of an earlier export, which transformers might load instead.
+            path.unlink()

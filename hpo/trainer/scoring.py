@@ -15,7 +15,7 @@ from hpo.background import in_daemon_thread
 from hpo.config.schema import RewardConfig
 from hpo.errors import ConfigError, RewardError, user_traceback
 from hpo.protocol import DataProto, pad_rows
-from hpo.trainer.groups import Group, Sample, all_samples
+from hpo.trainer.groups import Group, Sample, all_samples, failed_parts
 from hpo.workers.reward_manager.abstract import only_calls_function
 
 _GROUPS_AT_ONCE = 64
@@ -62,7 +62,8 @@ class Scorer:
         if self.scope != "batch":
             return
         samples = all_samples(groups)
-        model_scores = self._learned(_unscored(samples)) if self._learned else None
+        unrewarded = [sample for sample in _unscored(samples) if sample.trajectory.turn_rewards() is None]
+        model_scores = self._learned(unrewarded) if self._learned else None
         seconds = self._time_limit(len(samples))
         try:
             with _interrupted_after(seconds):
@@ -78,14 +79,23 @@ class Scorer:
         return RewardError(f"The reward manager {name} timed out after {seconds:g} s (reward_model.timeout a sample).")
 
     def _score(self, samples: Sequence[Sample], model_scores: Mapping[Sample, float] | None = None) -> None:
-        unscored = _unscored(samples)
-        if not unscored:
-            return
+        """The rewards of an agent or a model reach the manager as `rm_scores`, as under verl."""
+        given: dict[Sample, np.ndarray] = {}
+        for sample in (unscored := _unscored(samples)):
+            if (rewards := sample.trajectory.turn_rewards()) is not None:
+                given[sample] = rewards
+            elif model_scores is not None:
+                given[sample] = np.zeros(len(sample.trajectory.response_ids), np.float32)
+                given[sample][-1] = model_scores[sample]
+        if given:
+            self._ask_manager(list(given), pad_rows(given.values()))
+        if others := [sample for sample in unscored if sample not in given]:
+            self._ask_manager(others)
+
+    def _ask_manager(self, unscored: Sequence[Sample], given: torch.Tensor | None = None) -> None:
         data = padded_view(unscored, self._pad_token_id)
-        if model_scores is not None:
-            data.batch["rm_scores"] = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
-            for row, sample in enumerate(unscored):
-                data.batch["rm_scores"][row, len(sample.trajectory.response_ids) - 1] = model_scores[sample]
+        if given is not None:
+            data.batch["rm_scores"] = given
         takes_flag = len(inspect.signature(self._manager).parameters) > 1
         try:
             result = self._manager(data, return_dict=True) if takes_flag else self._manager(data)
@@ -115,7 +125,7 @@ class Scorer:
         for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
             scores = rewards[row, :length].copy()
             scores[-1] += rewards[row, length:].sum()  # A reward that was put on the padding still counts.
-            sample.extras |= {key: _plain(values[row]) for key, values in extras.items() if values[row] is not None}
+            sample.add_extras({key: values[row] for key, values in extras.items()})
             sample.error = errors[row]
             if sample.error is None:
                 sample.accept(scores)
@@ -137,6 +147,10 @@ def padded_view(samples: Sequence[Sample], pad_token_id: int) -> DataProto:
     tensors["response_mask"] = pad_rows(sample.trajectory.sampled for sample in samples).long()
     names = dict.fromkeys(name for sample in samples for name in sample.prompt.fields)
     columns = {name: [sample.prompt.fields.get(name) for sample in samples] for name in names}
+    if any(sample.trajectory.info for sample in samples):
+        columns["extra_info"] = [
+            (each.prompt.fields.get("extra_info") or {}) | each.trajectory.info for each in samples
+        ]
     return DataProto.from_dict(tensors, columns | {"uid": [sample.uid for sample in samples]})
 
 
@@ -146,14 +160,10 @@ def check_error_rate(samples: Sequence[Sample], max_rate: float, at_least_out_of
     total = max(len(samples), at_least_out_of, 1)
     if len(failed) / total > max_rate or len(failed) == total:
         raise RewardError(
-            f"The reward failed for {len(failed)} of {len(samples)} samples (reward_model.max_error_rate={max_rate}). "
-            f"The first, from {failed[0].prompt.place}:\n{failed[0].error}"
+            f"The {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples "
+            f"(reward_model.max_error_rate={max_rate}). The first, from {failed[0].prompt.place}:\n{failed[0].error}"
         )
     return len(failed) / total
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
 
 
 @contextmanager

@@ -29,25 +29,24 @@ class Validator:
         report.validation_samples(step, groups)
         sources = [group.samples[0].prompt.fields["data_source"] for group in groups]
         results = [[sample.extras | {"reward": sample.score} for sample in group.usable] for group in groups]
-        return (
-            metrics | validation_metrics(sources, results, self._n) | {"val-aux/error_rate": self._check_errors(groups)}
-        )
+        metrics |= validation_metrics(sources, results, self._n) | self._rollout.agent_metrics(groups, validation=True)
+        return metrics | {"val-aux/error_rate": self._check_errors(groups)}
 
     def _scored_groups(self) -> list[Group]:
         groups: list[Group] = []
         rows = range(len(self._dataset))
         for start in rows[:: self._batch_size]:
-            batch = self._rollout.loop.run(self._play(rows[start : start + self._batch_size], groups))
+            batch = self._rollout.wait_for(self._play(rows[start : start + self._batch_size], groups))
             self._scorer.score_if_batch_scope(batch)
             groups += batch
             self._check_errors(groups)
         return groups
 
     async def _play(self, rows: range, earlier: list[Group]) -> list[Group]:
-        params, finished = self._rollout.validation_params, list(earlier)
+        finished = list(earlier)
 
         async def play(row: int) -> Group:
-            group = await self._rollout.play(f"val-{row}", self._dataset[row], params, self._n, scorer=self._scorer)
+            group = await self._rollout.play(row, self._dataset[row], self._scorer)
             finished.append(group)
             if any(sample.error for sample in group.samples):
                 self._check_errors(finished)  # A reward that always hangs must not be waited for on every row.

@@ -1,5 +1,6 @@
 """The policy that is being trained."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,11 +13,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hpo.algorithms.aggregation import agg_loss
+from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
 from hpo.algorithms.losses import get_policy_loss_fn, policy_loss_share
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
-from hpo.errors import CheckpointError
+from hpo.errors import CheckpointError, ConfigError
 from hpo.models import lora
 from hpo.models.exporting import DESCRIPTION_FOLDER, describe_model, export_model
 from hpo.models.sharding import gather
@@ -38,6 +40,12 @@ class ActorWorker(TrainedWorker):
         if roles.model.uses_lora and self.world_size > 1:
             self._check_split("reference")
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
+        self._correction = correction = config.algorithm.rollout_correction
+        self._is_weighted = bool(correction.level or (correction.bypass_mode and correction.rollout_rs))
+        if self._is_weighted and "rollout_is_weights" not in inspect.signature(self._policy_loss).parameters:
+            raise ConfigError(
+                f"Rollout correction needs the {roles.actor.policy_loss.loss_mode} loss to take rollout_is_weights."
+            )
         # A loss written for verl expects numbers on both sides.
         unset = [side for side in ("clip_ratio_low", "clip_ratio_high") if roles.actor[side] is None]
         self._loss_config = replace(roles.actor, **dict.fromkeys(unset, roles.actor["clip_ratio"]))
@@ -66,13 +74,8 @@ class ActorWorker(TrainedWorker):
         actor, totals = self._loss_config, micro.totals()
         outputs = self._forward(micro.rows)
         log_probs, mask, mode = outputs["log_probs"], micro.rows.mask.long(), actor.loss_agg_mode
-        has_old = "old_log_probs" in micro.data.non_tensor_batch
-        tensors = {
-            "old_log_prob": micro.padded("old_log_probs") if has_old else log_probs.detach(),
-            "log_prob": log_probs,
-            "advantages": micro.padded("advantages"),
-            "response_mask": mask,
-        }
+        tensors = {"log_prob": log_probs, "advantages": micro.padded("advantages"), "response_mask": mask}
+        tensors |= self._old_policy(micro, log_probs.detach())
         loss, means = policy_loss_share(self._policy_loss, tensors, mode, actor, totals)
         shares = {"actor/pg_loss": loss.item()}
         if actor.entropy_coeff:
@@ -82,6 +85,20 @@ class ActorWorker(TrainedWorker):
             loss = loss + actor.kl_loss_coef * kl
             shares["actor/kl_loss"] = kl.item()
         return MicroLoss(loss, shares, means, outputs)
+
+    def _old_policy(self, micro: MicroBatch, current: Tensor) -> dict[str, Tensor]:
+        """What the policy loss measures its ratio against, and any weights of rollout correction."""
+        columns, settings = micro.data.non_tensor_batch, self._correction
+        old = micro.padded("old_log_probs") if "old_log_probs" in columns and not settings.bypass_mode else current
+        tensors = {"old_log_prob": old}
+        if self._is_weighted and settings.needs_whole_batch:
+            tensors["rollout_is_weights"] = micro.padded("rollout_is_weights")
+        elif self._is_weighted:
+            weights, kept = rollout_correction(old - micro.padded("rollout_log_probs"), micro.rows.mask, settings)
+            tensors["rollout_is_weights"] = weights * kept
+        if settings.bypass_mode and settings.loss_type == "ppo_clip":
+            tensors["old_log_prob"] = micro.padded("rollout_log_probs")
+        return tensors
 
     @register(execute_mode=Execute.RANK_ZERO)
     def policy(self) -> Any:

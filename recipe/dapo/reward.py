@@ -31,8 +31,6 @@ class DAPORewardManager(NaiveRewardManager):
             raise ConfigError(f"The overlong buffer's len must be from 1 to max_resp_len={max_resp_len}.")
 
     def __call__(self, data: DataProto, return_dict: bool = False) -> Any:
-        if "rm_scores" in data.batch and self._buffer is None:
-            return super().__call__(data, return_dict)
         result = super().__call__(data, return_dict=True)
         rewards, extras = result["reward_tensor"].clone(), result["reward_extra_info"]
         if not extras:  # So that validation and the filter can see the score without the penalty.

@@ -34,6 +34,13 @@ def test_an_engine_on_its_own_pool_gets_a_lora_actors_weights(job, settings, clu
     assert_trains_on_policy(job.run(*settings, *apart, f"{ROLLOUT}.top_p=0.5", f"{ROLLOUT}.load_format=safetensors"))
 
 
+def test_long_samples_pause_at_a_sync_and_go_on(job, settings):
+    ahead = ["async_training.max_staleness=1", "async_training.partial_rollout=true", f"{ROLLOUT}.max_num_seqs=12"]
+    metrics = job.run(*settings, *ahead, "data.max_response_length=150", f"{ROLLOUT}.ignore_eos=true")
+    assert_trains_on_policy(metrics)
+    assert 0 < metrics[1]["rollout/staleness_mean"] < 1 == metrics[1]["rollout/staleness_max"]
+
+
 def test_an_inline_job_trains_and_names_its_engines_death(job, settings, external):
     with job.start(*settings, "trainer.total_training_steps=1000", "trainer.total_epochs=1000") as process:
         try:

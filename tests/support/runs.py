@@ -10,6 +10,7 @@ from functools import reduce
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 from safetensors.torch import load_file
 
@@ -25,6 +26,11 @@ LOWER_CASE_REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     return sum("a" <= letter <= "z" for letter in solution_str) / 8
 """
+_PROBE = "unshare --map-root-user --net --pid --fork --mount-proc ip link add one type veth peer name two"
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run(_PROBE, shell=True, capture_output=True).returncode != 0,
+    reason="needs network namespaces, `unshare` and `ip`",
+)
 
 
 def quick_config(overrides):

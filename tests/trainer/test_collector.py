@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hpo.agents import SingleTurnAgent
+from hpo.agents.choosing import Agents
 from hpo.data.dataset import Prompt
 from hpo.data.sampler import PromptSampler
 from hpo.errors import EngineError, HpoError, RewardError
@@ -56,14 +56,15 @@ def make():
     rollouts = []
 
     def collector(script, *overrides, manager=None, group_filter=None, reproducible=False, staleness=0):
-        config = quick_config(["data.train_batch_size=4", f"{ROLLOUT}.n=2", *overrides])
-        config.async_training.max_staleness = staleness
+        sizes = ["data.train_batch_size=4", f"{ROLLOUT}.n=2", f"async_training.max_staleness={staleness}"]
+        config = quick_config([*sizes, *overrides])
         engine, scorer = (
             ScriptedEngine(script, reproducible),
             Scorer(manager or TokenIsReward(), config.reward_model, 0),
         )
-        rollouts.append(Rollout(config, engine, SingleTurnAgent(), scorer, frozenset({7})))
-        return Collector(config, DATA, PromptSampler(24, 4, 1, False, 0), rollouts[-1], group_filter), engine
+        rollouts.append(Rollout(config, engine, Agents(config, None), scorer, frozenset({7})))
+        filters = [group_filter] if group_filter else []
+        return Collector(config, DATA, PromptSampler(24, 4, 1, False, 0), rollouts[-1], filters), engine
 
     yield collector
     for rollout in rollouts:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.runs import ACTOR, MODEL, REPOSITORY, ROLLOUT, is_running, read_jsonl, wait_until
+from tests.support.runs import ACTOR, MODEL, REPOSITORY, ROLLOUT, is_running, needs_namespaces, read_jsonl, wait_until
 
 TWO_WORKERS = "trainer.n_gpus_per_node=2"
 PLUGIN_LOSS = """
@@ -136,12 +136,7 @@ def test_with_restarts_the_job_goes_on_from_its_last_checkpoint(job, notes_ranks
     assert_same_run(job, "unbroken", "run")
 
 
-def has_namespaces():
-    probe = "unshare --map-root-user --net --pid --fork --mount-proc ip link add one type veth peer name two"
-    return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
-
-
-@pytest.mark.skipif(not has_namespaces(), reason="needs network namespaces, `unshare` and `ip`")
+@needs_namespaces
 def test_two_nodes_train_through_ray_job_submit_with_a_plug_in_that_one_lacks(job):
     settings = [*plugin_loss(job), f"data.val_files={job.data}", "trainer.test_freq=5", "trainer.save_freq=2"]
     environment = os.environ | {"PYTHON": sys.executable, "HIDDEN": str(job.folder / "plugins")}

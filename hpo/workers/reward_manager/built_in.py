@@ -22,6 +22,7 @@ class NaiveRewardManager(AbstractRewardManager):
     scope = "group"
     only_calls_function = True
     argument_names: tuple[str, ...] = _ARGUMENTS
+    calls_by_position = False
 
     def __init__(
         self,
@@ -56,9 +57,9 @@ class NaiveRewardManager(AbstractRewardManager):
 
     def score_rows(self, data: DataProto) -> list[Any]:
         """For each row a number, a dictionary with `score`, or a `Failure`. This is the method to override."""
-        calls, keys = self._calls(data)
+        calls = self._calls(data)
         if isinstance(self.compute_score, RewardFunction):
-            return self.compute_score.map(calls, keys)
+            return self.compute_score.map(calls, self.seed_names(data))
         return [self.compute_score(**call) for call in calls]
 
     @staticmethod
@@ -69,19 +70,23 @@ class NaiveRewardManager(AbstractRewardManager):
         rows = zip(data.batch["responses"], self.response_lengths(data), strict=True)
         return [self.tokenizer.decode(ids[:length], skip_special_tokens=True) for ids, length in rows]
 
-    def _calls(self, data: DataProto) -> tuple[list[dict[str, Any]], list[str]]:
-        """The function's arguments for each row, and the names from which its random numbers are seeded."""
+    @staticmethod
+    def seed_names(data: DataProto) -> list[str]:
+        """For each row, the name from which the function's random numbers are seeded."""
+        return [f"{uid}/{row}" for row, uid in enumerate(data.non_tensor_batch.get("uid", ()))]
+
+    def _calls(self, data: DataProto) -> list[dict[str, Any]]:
         calls = []
         for row, text in enumerate(self.response_texts(data)):
             columns = {name: column[row] for name, column in data.non_tensor_batch.items()}
             truth = (columns.get("reward_model") or {}).get("ground_truth")
             values = columns[self.reward_fn_key], text, truth, columns.get("extra_info") or {}
             calls.append(dict(zip(_ARGUMENTS, values, strict=True)))
-        return calls, [f"{uid}/{row}" for row, uid in enumerate(data.non_tensor_batch.get("uid", ()))]
+        return calls
 
     def _examine(self, data: DataProto, scores: list[float]) -> None:
         shown: Counter[str] = Counter()
-        for call, score in zip(self._calls(data)[0], scores, strict=True):
+        for call, score in zip(self._calls(data), scores, strict=True):
             shown[call["data_source"]] += 1
             if shown[call["data_source"]] <= self.num_examine:
                 print(f"[{call['data_source']}] {call['solution_str']!r}, truth {call['ground_truth']!r}: {score}")
@@ -115,7 +120,7 @@ class BatchRewardManager(NaiveRewardManager):
         self.reward_kwargs = reward_kwargs
 
     def score_rows(self, data: DataProto) -> list[Any]:
-        calls, keys = self._calls(data)
+        calls, keys = self._calls(data), self.seed_names(data)
         arguments = {f"{name}s": [call[name] for call in calls] for name in _ARGUMENTS} | self.reward_kwargs
         if isinstance(self.compute_score, RewardFunction):
             (results,) = self.compute_score.map([arguments], keys[:1], samples_per_call=len(calls))

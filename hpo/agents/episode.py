@@ -1,0 +1,134 @@
+"""An agent's handle on one attempt at one prompt: it samples, records, and keeps to the limits."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from hpo.agents.trajectory import Trajectory
+from hpo.background import OwnThread
+from hpo.data.dataset import Prompt
+from hpo.data.rendering import PromptRenderer
+from hpo.errors import EngineError, HpoError, user_traceback
+from hpo.seeding import derive_seed
+from hpo.workers.rollout.engine import Engine, Generation, GenerationRequest, SamplingParams
+
+Ids = Sequence[int] | np.ndarray
+
+
+class LimitReached(BaseException):
+    """Ends an episode, which is scored as it stands. Not an Exception, so that `except Exception` lets it through."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    turns: float = math.inf
+    response_tokens: float = math.inf  # Sampled, and observed between turns.
+    context_tokens: float = math.inf
+    # Of the agent's own work. Time in the engine does not count, since it depends on the queue and on pauses.
+    seconds: float = math.inf
+
+
+@dataclass(eq=False)
+class Episode:
+    prompt: Prompt
+    _engine: Engine
+    params: SamplingParams  # `max_tokens` is that of one turn.
+    group: str
+    number: int  # Within its group.
+    limits: Limits = Limits()
+    renderer: PromptRenderer | None = None
+    draw: int = 0  # The groups drawn before its own in this run, or in this validation.
+    is_validation: bool = False
+
+    def __post_init__(self) -> None:
+        self.trajectory = Trajectory()
+        self.engine_failure: HpoError | None = None  # Kept, so that no agent can swallow it.
+        self.thread = OwnThread()
+        self._requests, self._in_engine = count(), 0
+        self._left_engine_at, self._own_seconds = time.monotonic(), 0.0
+
+    @property
+    def tokenizer(self) -> Any:
+        assert self.renderer is not None
+        return self.renderer.tokenizer
+
+    @property
+    def seed(self) -> int:
+        """For an environment. A group's episodes share it, so that they are compared on the same problem."""
+        return derive_seed(self.params.seed, self.group) % 2**32
+
+    async def generate(self, context: Ids, **changes: Any) -> Generation:
+        """Sample and record the next turn after these ids, with `changes` to the sampling parameters."""
+        ids = np.asarray(context, dtype=np.int64)
+        self.check_limits()
+        generation = await self._sample(ids, changes, self.limits.response_tokens - self.trajectory.length_with(ids))
+        self.trajectory.add_turn(ids, generation)
+        return generation
+
+    async def sample(self, context: Ids, **changes: Any) -> Generation:
+        """Sample without recording, as for a judge or a simulated user. Only the context's limit applies."""
+        return await self._sample(np.asarray(context, dtype=np.int64), changes, math.inf)
+
+    def reward(self, value: float) -> None:
+        """Add to the last turn's reward."""
+        if not self.trajectory.turns:
+            raise ValueError("A reward belongs to a turn, and this episode has none yet.")
+        turn = self.trajectory.turns[-1]
+        turn.reward = (turn.reward or 0.0) + float(value)
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Await an async function, or run a plain one on this episode's own thread, where it holds up no other."""
+        bound = partial(function, *args, **kwargs)
+        result = bound() if inspect.iscoroutinefunction(function) else await self.thread.run(bound)
+        return await result if inspect.isawaitable(result) else result
+
+    def check_limits(self) -> None:
+        """Raise `LimitReached` if there can be no other turn, whatever its context."""
+        if len(self.trajectory.turns) >= self.limits.turns:
+            raise self._reached("turns")
+        if self.trajectory.length_with() >= self.limits.response_tokens:
+            raise self._reached("length")
+        if self.trajectory.turns and self._own_seconds + self.seconds_since_engine() >= self.limits.seconds:
+            raise self._reached("time")
+
+    def seconds_since_engine(self) -> float:
+        return 0.0 if self._in_engine else time.monotonic() - self._left_engine_at
+
+    def _reached(self, limit: str) -> LimitReached:
+        self.trajectory.limit = limit
+        return LimitReached(limit)
+
+    async def _sample(self, context: np.ndarray, changes: dict[str, Any], room: float) -> Generation:
+        room = min(room, self.limits.context_tokens - len(context), self.params.max_tokens)
+        if room < 1:
+            raise self._reached("length")
+        turn = next(self._requests)
+        seed = derive_seed(self.params.seed, self.group, self.number, turn)
+        params = replace(self.params, **{"seed": seed, **changes})
+        stop = (params.stop,) if isinstance(params.stop, str) else tuple(params.stop)
+        request = GenerationRequest(
+            request_id=f"{self.group}/{self.number}/{turn}",
+            prompt_ids=context,
+            params=replace(params, max_tokens=int(min(params.max_tokens, room)), stop=stop),
+            group=self.group,
+        )
+        self._own_seconds += self.seconds_since_engine()
+        self._in_engine += 1
+        try:
+            return await self._engine.generate(request)
+        except HpoError as error:
+            self.engine_failure = error
+            raise
+        except Exception as error:
+            self.engine_failure = EngineError(f"Generation failed for {self.prompt.place}:\n{user_traceback(error)}")
+            raise self.engine_failure from error
+        finally:
+            self._in_engine -= 1
+            self._left_engine_at = time.monotonic()

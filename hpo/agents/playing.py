@@ -1,0 +1,62 @@
+"""Running a user's agent on one episode, so that its crash or hang costs that episode alone."""
+
+import asyncio
+from dataclasses import dataclass
+
+from hpo.agents.agent import Agent
+from hpo.agents.episode import Episode, LimitReached
+from hpo.agents.trajectory import Trajectory
+from hpo.errors import HpoError, user_traceback
+
+
+@dataclass(frozen=True)
+class Played:
+    trajectory: Trajectory
+    error: str | None = None
+
+
+async def play(agent: Agent, episode: Episode, timeout: float) -> Played:
+    """Raises for a fault of the engine or of the configuration, which would meet every episode."""
+    # A task of its own, which can be left behind if it hangs again while it cleans up.
+    task = asyncio.create_task(_run(agent, episode))
+    try:
+        while not task.done() and (left := timeout - episode.seconds_since_engine()) > 0:
+            await asyncio.wait([task], timeout=min(left, 1e6))
+    finally:
+        task.cancel()
+    if episode.engine_failure:
+        raise episode.engine_failure
+    if not task.done():
+        turns = len(episode.trajectory.turns)
+        return Played(
+            episode.trajectory,
+            f"The episode hung for {timeout:g} s after {turns} turns (actor_rollout_ref.rollout.agent.timeout).",
+        )
+    if task.cancelled():
+        return Played(episode.trajectory, "The agent awaited something that was cancelled.")
+    if isinstance(outcome := task.result(), HpoError):
+        raise outcome
+    return outcome
+
+
+async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
+    try:
+        result = await agent.run(episode)
+    except LimitReached:
+        result = None
+    except HpoError as error:
+        return error
+    except (Exception, SystemExit) as error:
+        return Played(episode.trajectory, user_traceback(error))
+    finally:
+        episode.thread.close()
+    trajectory = episode.trajectory if result is None else result
+    if not isinstance(trajectory, Trajectory):
+        return Played(
+            episode.trajectory, f"run returned {result!r:.200}. Return nothing, and give rewards by episode.reward."
+        )
+    if any(row.sampled.any() for row in trajectory.rows):
+        return Played(trajectory)
+    if trajectory.limit == "length":
+        return Played(trajectory, "The first turn's context leaves no room to respond. Raise data.max_prompt_length.")
+    return Played(trajectory, "The episode ended before any token was sampled.")

@@ -1,0 +1,160 @@
+"""The agent that lets the model call tools, and talk to a simulated user."""
+
+import asyncio
+import inspect
+import json
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from hpo.agents.agent import Agent, register_agent
+from hpo.agents.conversation import Chat, Message
+from hpo.agents.episode import Episode, LimitReached
+from hpo.config.schema import Config
+from hpo.data.rendering import PromptRenderer
+from hpo.errors import ConfigError, DataError
+from hpo.tools import ToolError
+from hpo.tools.calls import ToolCall, describe_tools, read_calls, shorten
+from hpo.tools.functions import FunctionTool
+from hpo.tools.loading import load_interactions, load_tools
+
+
+@register_agent("tool_agent")
+class ToolAgent(Agent):
+    """An episode ends at the first reply that calls no tool, unless a simulated user answers it."""
+
+    gives_rewards = False
+
+    def prepare(self, config: Config, tokenizer: Any) -> None:
+        self.settings = config.actor_rollout_ref.rollout.multi_turn
+        self.tools, self.users = load_tools(self.settings), load_interactions(self.settings)
+        if not self.tools and not self.users:
+            raise ConfigError("tool_agent needs actor_rollout_ref.rollout.multi_turn.tools or .tool_config_path.")
+        self._schemas = [json.loads(json.dumps(tool.tool_schema)) for tool in self.tools.values()]
+        self._template_lists_tools = not self.tools or self._check_template(PromptRenderer(tokenizer, config.data))
+
+    def _check_template(self, renderer: PromptRenderer) -> bool:
+        talk = [{"role": role, "content": f"{role} speaks"} for role in ("user", "assistant", "tool")]
+        try:
+            shown = renderer.render(talk, tools=self._schemas)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ConfigError(f"The chat template refuses a tool's reply: {error}") from error
+        if "tool speaks" not in shown:
+            raise ConfigError("The chat template leaves out messages of the role tool, so no reply would be seen.")
+        if not (lists_tools := shown != renderer.render(talk)):
+            print("The chat template takes no tools, so they are described in the system message.")
+        return lists_tools
+
+    async def run(self, episode: Episode) -> None:
+        if self._template_lists_tools:
+            chat = Chat(episode, tools=self._schemas)
+        else:
+            chat = Chat(episode)
+            if chat.messages[0]["role"] != "system":
+                chat.messages.insert(0, {"role": "system", "content": ""})
+            chat.messages[0]["content"] = f"{chat.messages[0]['content']}\n\n{describe_tools(self._schemas)}".lstrip()
+        async with AsyncExitStack() as opened:
+            session = _Session(self, episode, opened)
+            with suppress(LimitReached):
+                await session.talk(chat)
+            await session.finish(chat)
+
+
+class _Session:
+    """One episode's instances of the tools and of the simulated user, each made when it is first needed."""
+
+    def __init__(self, agent: ToolAgent, episode: Episode, opened: AsyncExitStack) -> None:
+        self._agent, self._episode, self._opened = agent, episode, opened
+        self._extra_info = episode.prompt.fields.get("extra_info") or {}
+        self._instances: dict[str, asyncio.Task[str]] = {}
+        self._user_instance: str | None = None
+        self._tool_rewards: list[float] = []
+        self._turn_scores: list[float] = []
+        self._calls = self._mistakes = 0
+
+    async def talk(self, chat: Chat) -> None:
+        while True:
+            reply = await chat.reply()
+            calls = read_calls(reply) if self._agent.tools else []
+            if not calls and not self._agent.users:
+                return
+            self._episode.check_limits()  # No tool runs for a reply that nobody would read.
+            if calls:
+                chat.messages += await self._answer(calls)
+            elif (answer := await self._ask_user(chat.messages)) is not None:
+                chat.add("user", answer)
+            else:
+                return
+
+    async def finish(self, chat: Chat) -> None:
+        scores = {}
+        for name, instance in self._instances.items():
+            calc_reward = self._agent.tools[name].calc_reward
+            scores[name] = await self._episode.call(calc_reward, await instance, **self._kwargs(name, "calc_reward"))
+        trajectory = self._episode.trajectory
+        trajectory.extras |= {"tool_calls": self._calls, "tool_mistakes": self._mistakes}
+        trajectory.info |= {
+            "num_turns": 2 * len(trajectory.turns),  # As verl counts: the prompt, the replies, and the answers between.
+            "tool_rewards": self._tool_rewards,
+            "turn_scores": self._turn_scores,
+            "rollout_reward_scores": scores,
+            "messages": chat.messages,
+        }
+
+    async def _answer(self, calls: list[ToolCall | ToolError]) -> list[Message]:
+        settings, most = self._agent.settings, self._agent.settings.max_parallel_calls
+        calls[most:] = [ToolError(f"not run: the limit is {most} a turn.")] * len(calls[most:])
+        replies = await asyncio.gather(*map(self._execute, calls), return_exceptions=True)
+        messages = []
+        for reply in replies:
+            if isinstance(reply, BaseException) and not isinstance(reply, ToolError):
+                raise reply
+            self._calls, self._mistakes = self._calls + 1, self._mistakes + isinstance(reply, ToolError)
+            text = f"Error: {reply}" if isinstance(reply, ToolError) else reply
+            text = shorten(text, settings.max_tool_response_length, settings.tool_response_truncate_side)
+            messages.append({"role": "tool", "content": text})
+        return messages
+
+    async def _execute(self, call: ToolCall | ToolError) -> str:
+        if isinstance(call, ToolError):
+            raise call
+        if (tool := self._agent.tools.get(call.name)) is None:
+            raise ToolError(f"there is no such tool. Known: {', '.join(self._agent.tools)}.")
+        if isinstance(tool, FunctionTool):
+            return tool.as_text(await self._episode.call(tool.function, **tool.checked(call.arguments)))
+        if call.name not in self._instances:
+            self._instances[call.name] = asyncio.create_task(self._create(call.name))
+        instance, kwargs = await self._instances[call.name], self._kwargs(call.name, "execute")
+        response, reward, _ = await self._episode.call(tool.execute, instance, call.arguments, **kwargs)
+        if reward is not None:
+            self._tool_rewards.append(float(reward))
+        return response if isinstance(response, str) else response.text or ""
+
+    async def _create(self, name: str) -> str:
+        tool, kwargs = self._agent.tools[name], self._kwargs(name, "create")
+        # Tools written for verl take these either spread or under that name, depending on its version.
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(tool.create).parameters.values())
+        made = await self._episode.call(tool.create, **kwargs, **{"create_kwargs": kwargs} if takes_any else {})
+        instance = made if isinstance(made, str) else made[0]
+        self._opened.push_async_callback(self._episode.call, tool.release, instance, **self._kwargs(name, "release"))
+        return instance
+
+    def _kwargs(self, tool: str, method: str) -> dict[str, Any]:
+        return ((self._extra_info.get("tools_kwargs") or {}).get(tool) or {}).get(f"{method}_kwargs") or {}
+
+    async def _ask_user(self, messages: list[Message]) -> str | None:
+        users, kwargs = self._agent.users, self._extra_info.get("interaction_kwargs") or {}
+        user = users.get(kwargs.get("name") or (next(iter(users)) if len(users) == 1 else ""))
+        if user is None:
+            raise DataError(
+                f"{self._episode.prompt.place}: extra_info.interaction_kwargs.name must be one of {', '.join(users)}."
+            )
+        if self._user_instance is None:
+            self._user_instance = instance = f"{self._episode.group}/{self._episode.number}"
+            await self._episode.call(user.start_interaction, instance, **kwargs)
+            self._opened.push_async_callback(self._episode.call, user.finalize_interaction, instance)
+        done, answer, score, _ = await self._episode.call(
+            user.generate_response, self._user_instance, messages, **kwargs
+        )
+        if score is not None:
+            self._turn_scores.append(float(score))
+        return None if done else answer

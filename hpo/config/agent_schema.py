@@ -1,0 +1,43 @@
+"""The keys of agents and tools."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hpo.config.keys import Section, hint, key, off
+
+_AS_SAMPLED = "sampled ids are never tokenised again"
+
+
+@dataclass
+class AgentConfig(Section):
+    name: str | None = key(None, "A registered agent or environment, or a class in path. Null is one turn, or tools")
+    path: str | None = key(None, "A .py file or a module that defines it")
+    kwargs: dict[str, Any] = key({}, "Arguments of its constructor")
+    max_turn_tokens: int | None = key(None, "Tokens a turn. data.max_response_length caps the episode", at_least=1)
+    max_seconds: float | None = key(None, "Start no turn once an episode has spent this outside the engine", above=0)
+    timeout: float = key(300.0, "An episode fails if it spends this between two turns", above=0)
+    agent_loop_config_path: str | None = off(None, "write an hpo.agents.Agent, and name its file in agent.path")
+    num_workers: int = hint(8, "all episodes run in the controller")
+
+
+@dataclass
+class MultiTurnConfig(Section):
+    enable: bool | None = key(None, "Make tool_agent the default agent. Null is true if it has tools or a user")
+    max_assistant_turns: int | None = key(None, "Turns of the model in an episode, under any agent", at_least=1)
+    max_user_turns: int | None = key(None, "Answers to it, likewise", at_least=0)
+    tools: list[str] = key([], "Files or modules whose public functions are tools, or file.py:function")
+    tool_config_path: str | None = key(None, "verl's YAML file of tool classes")
+    interaction_config_path: str | None = key(None, "verl's YAML file of simulated users")
+    format: str = key("hermes", "The syntax of a call", choices=("hermes",))
+    max_parallel_calls: int = key(1, "Calls that are run a turn. Further ones get an error", at_least=1)
+    max_tool_response_length: int = key(256, "Characters of a tool's reply", at_least=1)
+    tool_response_truncate_side: str = key(
+        "middle", "The part of a longer one that stays. Middle keeps both ends", choices=("left", "right", "middle")
+    )
+    use_inference_chat_template: bool = hint(False, "each token is trained in the context that it was sampled in")
+    tokenization_sanity_check_mode: str = hint("strict", _AS_SAMPLED)
+
+    @property
+    def uses_tools(self) -> bool:
+        is_given = bool(self.tools or self.tool_config_path or self.interaction_config_path)
+        return is_given if self.enable is None else self.enable

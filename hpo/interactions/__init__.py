@@ -1,0 +1,1 @@
+"""Simulated users, for the tool agent."""
