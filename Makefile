@@ -35,7 +35,7 @@ $(ENGINES)/.built: $(wildcard $(ENGINE_SETUP)/*.*)
 	touch $@
 
 $(ENGINES)/.installed: $(ENGINES)/.built pyproject.toml
-	$(ENGINES)/bin/python -m pip install --quiet -e '.[medea]'
+	$(ENGINES)/bin/python -m pip install --quiet -e '.[cluster,medea,tensorboard]'
 	touch $@
 
 $(BIN)/python:

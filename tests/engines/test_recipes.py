@@ -1,5 +1,6 @@
 """The recipes' full-size scripts with only paths and sizes changed, and the judge on a real server."""
 
+import shlex
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from recipe.medea import make_data as medea_data
 from tests.engines.conftest import require
 from tests.support.engines import SMALL_ENGINE
 from tests.support.recipes import assert_varied_rewards_reach_the_update, fitted_model, run_script
-from tests.support.runs import ACTOR, ROLLOUT, read_jsonl, wait_until
+from tests.support.runs import ACTOR, REPOSITORY, ROLLOUT, needs_namespaces, read_jsonl, wait_until, write_jsonl
 
 
 def run_scaled_down(recipe, tokenizer, folder, steps, *sizes):
@@ -44,6 +45,36 @@ def test_medea_with_the_kl_loss_and_vllm(tokenizer, tmp_path, model_folder):
     sizes += [f"+reward_model.reward_kwargs={{embedding_model: {model_folder()}, min_comments: 2}}"]
     last = run_scaled_down("medea", tokenizer, tmp_path, 250, *sizes, f"{ROLLOUT}.tensor_model_parallel_size=1")
     assert last["actor/kl_loss"] > 0 and last["reward/sim_score/max"] > 0
+
+
+@needs_namespaces
+def test_openrlhf_through_ray_job_submit_with_ring_attention_and_vllm_apart(tokenizer, tmp_path):
+    require("vllm")
+    rows = [{"prompt": [{"role": "user", "content": f"Q{n % 3}"}], "label": "1"} for n in range(60)]
+    shown = [rows[0] | {"demonstration": text} for text in (r"\boxed{1}", r"\boxed{2}")]
+    model, out = fitted_model(tokenizer, shown, tmp_path, 100), tmp_path / "out"
+    sizes = "--max_len 160 --max_new_tokens 120 --rollout_batch_size 2 --train_batch_size 16 --save_steps 2"
+    sizes += (
+        " --actor_num_gpus_per_node 2 --vllm_num_engines 1 --vllm_tensor_parallel_size 1 --actor_learning_rate 1e-4"
+    )
+    script = [str(REPOSITORY / "recipe/openrlhf/train.sh"), *sizes.split(), *SMALL_ENGINE]
+    submit = shlex.join(
+        [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address=http://127.0.0.1:8265"]
+    )
+    jobs = " && ".join(f"{submit} -- {shlex.join(script)} trainer.total_training_steps={steps}" for steps in (3, 5))
+    files = {"MODEL_PATH": model, "DATASET_PATH": write_jsonl(tmp_path / "maths.jsonl", rows), "SAVE_PATH": out}
+    output = run_script("tests/engines/environment/on_cluster.sh", jobs, **files)
+    assert "on the Ray cluster at" in output and f"Resuming from {out}/ckpt/global_step_3" in output
+    metrics = read_jsonl(out / "ckpt/metrics.jsonl")
+    assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5]
+    assert max(row["rollout/staleness_max"] for row in metrics) == 1 and metrics[-1]["actor/kl_loss"] > 0
+    for row in metrics:
+        assert (
+            0 < row["critic/score/mean"] < 1 and row["actor/grad_norm"] > 0 and row["rollout_corr/rollout_is_mean"] > 0
+        )
+        assert row.get("rollout/logprob_diff_max", 0) < 1e-3
+    assert all((folder / "model.safetensors").is_file() for folder in (out, out / "ckpt/global_step2_hf"))
+    assert list(out.glob("runs/events*"))
 
 
 def test_the_judge_on_vllms_openai_server(tokenizer, tmp_path, monkeypatch):

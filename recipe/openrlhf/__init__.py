@@ -1,0 +1,1 @@
+"""OpenRLHF's flags, agent files and remote rewards."""
