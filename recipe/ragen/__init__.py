@@ -1,0 +1,1 @@
+"""RAGEN: StarPO on Bandit, Sokoban, FrozenLake and WebShop."""
