@@ -17,6 +17,11 @@ class Row:
     sampled: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
     log_probs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # The engine's; 0 if not sampled.
     versions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # Of the weights; -1 if not sampled.
+    trains_observations: bool = False
+
+    @property
+    def trained(self) -> np.ndarray:
+        return self.sampled | self.trains_observations
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
@@ -79,6 +84,23 @@ class Trajectory:
     @property
     def sampled(self) -> np.ndarray:
         return np.concatenate([row.sampled for row in self.rows])
+
+    def turn_ends(self, row: int) -> np.ndarray:
+        ends = np.zeros(len(self.rows[row].response_ids), np.bool_)
+        ends[[turn.end - 1 for turn in self.turns if turn.row == row and turn.end]] = True
+        return ends
+
+    def train_observations(self, start: int) -> None:
+        """Once the episode is over: train what lies between its turns too, and its first context from `start` on."""
+        first = self.rows[0]
+        first.prompt_ids, moved = np.split(first.prompt_ids, [max(start, 1)])
+        first.response_ids = np.concatenate([moved, first.response_ids])
+        for name, filler in {"sampled": False, "log_probs": 0, "versions": -1}.items():
+            setattr(first, name, np.pad(getattr(first, name), (len(moved), 0), constant_values=filler))
+        for turn in self.turns:
+            turn.end += len(moved) * (turn.row == 0)
+        for row in self.rows:
+            row.trains_observations = True
 
     def turn_rewards(self) -> np.ndarray | None:
         """Each turn's reward on its last token, or None if no turn has one."""

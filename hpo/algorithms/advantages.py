@@ -79,12 +79,39 @@ def compute_gae_advantage_return(
     token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
 ) -> Estimate:
     """Generalised advantage estimation over the sampled tokens; an observation between them takes no time."""
-    sampled, dtype = response_mask.bool(), token_level_rewards.dtype
-    values = torch.where(sampled, values.double(), 0)
-    next_values = torch.nn.functional.pad(_reverse_scan(values, ~sampled)[:, 1:], (0, 1))
-    deltas = torch.where(sampled, token_level_rewards + gamma * next_values - values, 0)
-    advantages = _reverse_scan(deltas, torch.ones_like(deltas).masked_fill(sampled, gamma * lam))
-    return (masked_whiten(advantages, sampled) * sampled).to(dtype), ((advantages + values) * sampled).to(dtype)
+    sampled = response_mask.bool()
+    advantages = _reverse_scan(*_gae_terms(token_level_rewards, values, sampled, gamma, lam))
+    return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
+
+
+def compute_bi_level_gae_advantage_return(
+    token_level_rewards: Tensor,
+    values: Tensor,
+    response_mask: Tensor,
+    turn_ends: Tensor,
+    gamma: float,
+    lam: float,
+    high_level_gamma: float,
+) -> Estimate:
+    """GAE over the turns' last tokens, and from each of those back through its own turn (Wang et al., 2025)."""
+    sampled, ends = response_mask.bool(), turn_ends.bool()
+    of_turns = _reverse_scan(*_gae_terms(token_level_rewards, values, ends, high_level_gamma, lam))
+    deltas, decay = _gae_terms(token_level_rewards, values, sampled, gamma, lam)
+    advantages = _reverse_scan(torch.where(ends, of_turns, deltas), decay.masked_fill(ends, 0))
+    return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
+
+
+def _gae_terms(rewards: Tensor, values: Tensor, steps: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """The temporal differences and their decay, where time passes only at `steps`."""
+    values = torch.where(steps, values.double(), 0)
+    next_values = torch.nn.functional.pad(_reverse_scan(values, ~steps)[:, 1:], (0, 1))
+    deltas = torch.where(steps, rewards + gamma * next_values - values, 0)
+    return deltas, torch.ones_like(deltas).masked_fill(steps, gamma * lam)
+
+
+def _whitened_with_returns(advantages: Tensor, values: Tensor, sampled: Tensor, dtype: torch.dtype) -> Estimate:
+    returns = torch.where(sampled, advantages + values, 0)
+    return (masked_whiten(advantages, sampled) * sampled).to(dtype), returns.to(dtype)
 
 
 @register_adv_est(AdvantageEstimator.GRPO)

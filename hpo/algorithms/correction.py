@@ -17,9 +17,9 @@ class Correction(NamedTuple):
 
 
 def rollout_correction(log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig) -> Correction:
-    """`log_ratio` is log w, the trainer's log-prob less the engine's, as [sequences, tokens]."""
+    """`log_ratio` is log w, the trainer's log-prob less the engine's, as [sequences, tokens]. A NaN counts as 0."""
     mask = mask.bool()
-    log_ratio = torch.where(mask, log_ratio.detach().double(), 0)
+    log_ratio = torch.where(mask, log_ratio.detach().double().nan_to_num(), 0)
     kept = mask.clone()
     for rule, (low, high) in settings.rules.items():
         statistic = _statistic(rule, log_ratio, mask)
@@ -59,7 +59,7 @@ def _statistic(rule: str, log_ratio: Tensor, mask: Tensor) -> Tensor:
 
 
 def correction_metrics(log_ratio: Tensor, mask: Tensor, correction: Correction) -> dict[str, float]:
-    mask = mask.bool()
+    mask = mask.bool() & ~log_ratio.isnan()
     ratios, weights = _ratio(log_ratio.double())[mask], (correction.weights * correction.kept).double()[mask]
     metrics = {
         "ratio_mean": ratios.mean(),

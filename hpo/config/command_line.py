@@ -13,15 +13,19 @@ from hpo.config.schema import Config
 def parse_command_line(
     argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
 ) -> Config:
-    arguments = sys.argv[1:] if argv is None else list(argv)
+    options = read_arguments(argv, default_config, "ppo_trainer, quickstart", key_reference())
+    return load_config(options.overrides, options.config_name, options.config_path, defaults)
+
+
+def read_arguments(argv: Sequence[str] | None, default_config: str, presets: str, keys: str) -> argparse.Namespace:
+    """`overrides`, `config_name` and `config_path`. The last two arguments are for --help."""
     parser = argparse.ArgumentParser(
         description="Train a language model with reinforcement learning.",
-        epilog=key_reference(),
+        epilog=keys,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="any of the keys below")
-    parser.add_argument("--config-name", "-cn", default=default_config, help="ppo_trainer, quickstart, or your YAML")
+    parser.add_argument("--config-name", "-cn", default=default_config, help=f"{presets}, or your YAML")
     parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", help="the folder of your YAML")
-    options = parser.parse_intermixed_args(arguments)
-    return load_config(options.overrides, options.config_name, options.config_path, defaults)
+    return parser.parse_intermixed_args(sys.argv[1:] if argv is None else list(argv))

@@ -119,7 +119,8 @@ def resolve_layout(config: Config, cluster_gpus: int | None = None) -> Layout:
     trainer, gpus = config.trainer, gpu_count() if cluster_gpus is None else cluster_gpus
     device = trainer.device if trainer.device != "auto" else "cuda" if gpus else "cpu"
     shared = Pool("trainer", trainer.nnodes, trainer.n_gpus_per_node or (max(gpus, 1) if device == "cuda" else 1))
-    wanted = (True, config.needs_reference, config.needs_critic, config.reward_model.enable)
+    trains = not trainer.val_only
+    wanted = (True, trains and config.needs_reference, trains and config.needs_critic, config.reward_model.enable)
     roles = {role: _place(config, role, shared) for role, needed in zip(ROLE_KEYS, wanted, strict=True) if needed}
     rollout, engine_pool = config.actor_rollout_ref.rollout, shared
     if config.engine_has_own_pool:

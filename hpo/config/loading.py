@@ -11,15 +11,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra import compose, initialize, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hpo.config import spellings
+from hpo.config.composing import compose_tree, read_presets
 from hpo.config.keys import is_under, walk
 from hpo.config.schema import Config
 from hpo.config.validation import validate
@@ -45,7 +43,10 @@ def load_config(
     `defaults`, by dotted key, are a recipe's. They change `ppo_trainer`, and so whatever extends it.
     """
     rewritten, typed_names = _rewrite(overrides)
-    composed = _compose(rewritten, config_name.removesuffix(".yaml"), config_path, defaults or {})
+    base = OmegaConf.create(asdict(Config()))
+    for name, value in (defaults or {}).items():
+        OmegaConf.update(base, name, value)
+    composed = compose_tree(rewritten, config_name, config_path, {BASE_CONFIG: base, **read_presets(_PRESETS)})
     config = _apply_schema(_canonical_values(composed, typed_names))
     validate(config)
     return config
@@ -74,35 +75,6 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
         typed[name] = spelt, override.value()
         rewritten.append(f"{'' if is_under(name, 'hydra') else '++'}{name}={text.partition('=')[2]}")
     return rewritten, set(typed)
-
-
-def _compose(
-    overrides: list[str], config_name: str, config_path: str | Path | None, defaults: Mapping[str, Any]
-) -> dict[str, Any]:
-    folder = None if config_path is None else Path(config_path).expanduser().resolve()
-    if folder and not folder.is_dir():
-        raise ConfigError(f"--config-path {config_path}: no such folder")
-    own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
-    presets = {path.stem: OmegaConf.load(path) for path in _PRESETS.glob("*.yaml")}
-    store = ConfigStore.instance()  # Searched from any folder, so a user's YAML can extend what is in it.
-    base = OmegaConf.create(asdict(Config()))
-    for name, value in defaults.items():
-        OmegaConf.update(base, name, value)
-    for name, node in {BASE_CONFIG: base, **presets}.items():
-        store.store(name=name, node=node)
-        if name in own_names:  # Hydra would take ours for a schema of the user's file.
-            del store.repo[f"{name}.yaml"]
-    try:
-        with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
-            tree: Any = OmegaConf.to_container(compose(config_name, overrides), resolve=True, throw_on_missing=True)
-    except MissingConfigException as error:
-        known = sorted({BASE_CONFIG, *presets, *own_names})
-        raise ConfigError(f"There is no config called {error.missing_cfg_file}. Known: {', '.join(known)}") from None
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    except (HydraException, yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"Cannot compose the configuration: {error}") from None
-    return tree
 
 
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -72,7 +72,7 @@ class _Sizes(NamedTuple):
 
 def resolve_passes(config: Config, layout: Layout) -> Passes:
     roles, critic = config.actor_rollout_ref, config.critic
-    actor, prompts = roles.actor, config.data.train_batch_size
+    actor, prompts = roles.actor, config.trained_prompts
     on_actor = layout.roles["actor"]
     on_reference, on_critic, on_reward = (
         layout.roles.get(role, on_actor) for role in ("reference", "critic", "reward model")
@@ -84,7 +84,7 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
 
     def updates(own: TrainedRoleConfig, epochs: int, micro_batches: Batching) -> Updates:
         role = own if own.ppo_mini_batch_size or own.ppo_mini_batch_samples else actor
-        size, samples = role.ppo_mini_batch_size or min(_DEFAULT_MINI_BATCH, prompts), role.ppo_mini_batch_samples
+        size, samples = min(role.ppo_mini_batch_size or _DEFAULT_MINI_BATCH, prompts), role.ppo_mini_batch_samples
         count = math.ceil(prompts * roles.rollout.n / samples if samples else prompts / size)
         return Updates(size, count, epochs, micro_batches, samples)
 
@@ -148,8 +148,7 @@ def _batching(own: _Sizes, actor: _Sizes, share_prefix: bool, config: Config, sp
     if not share_prefix:
         return Batching(share_prefix, max_rows=rows, key=key, split=split)
     # The same memory as that many padded rows, which holds more rows once they share a prompt.
-    tokens = rows * (config.data.max_prompt_length + config.data.max_response_length)
-    return Batching(share_prefix, tokens, key=key, split=split)
+    return Batching(share_prefix, rows * config.longest_row, key=key, split=split)
 
 
 def _is_dynamic(own: _Sizes, actor: _Sizes) -> bool:

@@ -46,7 +46,7 @@ def _run(config: Config) -> Iterator[str]:
     trainer, actor = config.trainer, config.actor_rollout_ref.actor
     model = config.actor_rollout_ref.model.path or "a model that is not yet named"
     if trainer.val_only:
-        yield f"Validate {model} once, without training."
+        yield f"Validate {model} once, without training. The actor is loaded only for a checkpoint or an adapter."
     else:
         length = _count(trainer.total_epochs, "epoch")
         if trainer.total_training_steps:
@@ -136,6 +136,9 @@ def _step(config: Config, passes: Passes) -> Iterator[str]:
     if (filtering := config.algorithm.filter_groups).enable:
         outside = "mean is not strictly between {:g} and {:g}".format(*filtering.reward_range or (0, 0))
         yield f"A group whose {outside if filtering.reward_range else 'samples all score the same'} is replaced."
+    if (kept := config.trained_prompts) < prompts:
+        most = "least" if config.actor_rollout_ref.rollout.rollout_filter_type == "std_rev" else "most"
+        yield f"Only the {_count(prompts := kept, 'group')} whose scores vary {most} are trained on."
     yield from _asynchrony(config)
     size = f"{_count(updates.mini_batch_prompts, 'prompt')} ({_count(updates.mini_batch_prompts * n, 'sample')})"
     remainder = prompts % updates.mini_batch_prompts
@@ -166,12 +169,12 @@ def _asynchrony(config: Config) -> Iterator[str]:
 
 def _tokens(config: Config, batching: Batching, plain_because: str | None) -> Iterator[str]:
     data, n, budget = config.data, config.actor_rollout_ref.rollout.n, batching.max_tokens
-    prompt, response = data.max_prompt_length, data.max_response_length
-    separate = data.train_batch_size * n * (prompt + response)
+    prompt, response = data.max_prompt_length, config.longest_row - data.max_prompt_length
+    separate = config.trained_prompts * n * (prompt + response)
     lengths = f"At full length ({prompt:,} + {response:,})"
     if batching.share_prefix and budget and not plain_because:
         pieces = math.ceil(n / max((budget - prompt) // response, 1))
-        shared = data.train_batch_size * (pieces * prompt + n * response)
+        shared = config.trained_prompts * (pieces * prompt + n * response)
         yield f"{lengths}, a pass runs {shared:,} tokens, where separate rows would be {separate:,}."
         if pieces > 1:
             yield (
@@ -204,6 +207,8 @@ def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> I
     estimator, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
     if rollout.n == 1 and config.compares_samples:
         yield f"{estimator} compares a prompt's samples, and with actor_rollout_ref.rollout.n=1 it has no baseline."
+    if rollout.n == 1 and config.trained_prompts < config.data.train_batch_size:
+        yield "No score varies in a group of one, so rollout_filter_ratio keeps each step's first prompts."
     corrects = config.algorithm.rollout_correction.is_on
     if config.async_training.max_staleness and not corrects:
         yield "Stale samples are trained as if they were fresh. See algorithm.rollout_correction."
@@ -213,8 +218,7 @@ def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> I
         yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
     if config.trainer.max_restarts and config.trainer.save_freq <= 0:
         yield "Without trainer.save_freq, a restart after a worker's failure begins the run again."
-    longest = min(config.data.max_prompt_length + config.data.max_response_length, rollout.max_model_len or math.inf)
-    positions = (model or {}).get("max_position_embeddings")
+    longest, positions = config.longest_row, (model or {}).get("max_position_embeddings")
     if isinstance(positions, int) and longest > positions:
         yield f"Rows may reach {longest:,} tokens, and the model's max_position_embeddings is {positions:,}."
 

@@ -63,6 +63,8 @@ class AlgorithmConfig(Section):
     adv_estimator: str = key("gae", "A registered advantage estimator. Only gae trains a critic")
     gamma: float = key(1.0, "The discount a token", at_least=0, at_most=1)
     lam: float = key(1.0, "GAE's lambda", at_least=0, at_most=1)
+    bi_level_gae: bool = key(False, "Run GAE over an episode's turns, and then over each turn's tokens")
+    high_level_gamma: float = key(0.95, "Its discount a turn", at_least=0, at_most=1)
     norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation. False is Dr. GRPO")
     use_kl_in_reward: bool = key(False, "Subtract the KL from the reference at each token")
     kl_penalty: str = key("kl", "The estimator of that KL", choices=KL_ESTIMATORS)
@@ -192,6 +194,16 @@ class Config(Section):
             trust_remote_code=own.trust_remote_code or policy.trust_remote_code,
             override_config=policy.override_config | own.override_config,
         )
+
+    @property
+    def longest_row(self) -> int:
+        both = self.data.max_prompt_length + self.data.max_response_length
+        return min(both, self.actor_rollout_ref.rollout.max_model_len or both)
+
+    @property
+    def trained_prompts(self) -> int:
+        """Those of a step that `rollout_filter_ratio` leaves."""
+        return int(self.data.train_batch_size * (self.actor_rollout_ref.rollout.rollout_filter_ratio or 1) + 1e-9)
 
     @property
     def engine_has_own_pool(self) -> bool:

@@ -87,6 +87,10 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
             clips,
         )
         yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
+    yield not config.needs_critic, "only gae has two levels", _under("algorithm", "bi_level_gae", "high_level_gamma")
+    yield not algorithm.bi_level_gae, "bi_level_gae is false", ["algorithm.high_level_gamma"]
+    ranking_keys = _under(_ROLLOUT, "rollout_filter_type", "rollout_filter_metric")
+    yield config.actor_rollout_ref.rollout.rollout_filter_ratio is None, "rollout_filter_ratio is null", ranking_keys
     yield not actor.use_kl_loss, "use_kl_loss is false", _under(_ACTOR, "kl_loss_coef", "kl_loss_type")
     yield not algorithm.use_kl_in_reward, "use_kl_in_reward is false", _under("algorithm", "kl_penalty", "kl_ctrl")
     yield algorithm.kl_ctrl.type == "fixed", "kl_ctrl is fixed", _under("algorithm.kl_ctrl", "target_kl", "horizon")

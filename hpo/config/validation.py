@@ -6,7 +6,7 @@ from typing import Any
 
 from hpo import registry
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
-from hpo.config.keys import KeyInfo, value_at, walk
+from hpo.config.keys import KeyInfo, Section, value_at, walk
 from hpo.config.schema import Config
 from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
@@ -22,10 +22,15 @@ _PART_KEYS = {
 
 def validate(config: Config) -> None:
     """Raise one error that lists everything wrong."""
-    problems = [problem for name, value, info in walk(config) for problem in _value_problems(name, value, info)]
+    problems = value_problems(config)
     problems = problems or [*_combination_problems(config), *([] if config.plugins else unknown_parts(config))]
     if problems:
         raise ConfigError("\n".join(problems))
+
+
+def value_problems(section: Section) -> list[str]:
+    """The values that their own keys' declarations rule out."""
+    return [problem for name, value, info in walk(section) for problem in _value_problems(name, value, info)]
 
 
 def unknown_parts(config: Config) -> Iterator[str]:
@@ -88,6 +93,11 @@ def _combination_problems(config: Config) -> Iterator[str]:
     for name in ("data.train_max_samples", "data.val_max_samples"):
         if value_at(config, name) == 0:
             yield f"{name}=0 would leave no rows. Use -1 for all."
+    if not config.trained_prompts and not trainer.val_only:
+        yield (
+            f"actor_rollout_ref.rollout.rollout_filter_ratio={rollout.rollout_filter_ratio} would keep none of a "
+            f"step's {data.train_batch_size} groups."
+        )
     if "" in rollout.stop:
         yield "actor_rollout_ref.rollout.stop holds an empty string."
     if rollout.max_model_len is not None and rollout.max_model_len <= data.max_prompt_length:

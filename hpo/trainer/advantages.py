@@ -2,10 +2,11 @@
 
 import inspect
 from collections import Counter
+from functools import partial
 
 import torch
 
-from hpo.algorithms.advantages import get_adv_estimator_fn
+from hpo.algorithms.advantages import compute_bi_level_gae_advantage_return, get_adv_estimator_fn
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
 from hpo.algorithms.masked import masked_mean
 from hpo.config.schema import Config
@@ -19,6 +20,10 @@ class Advantages:
         self._config = config.algorithm
         self._compares_samples = config.compares_samples and config.actor_rollout_ref.rollout.n > 1
         self._estimator = get_adv_estimator_fn(self._config.adv_estimator)
+        if config.needs_critic and self._config.bi_level_gae:
+            self._estimator = partial(
+                compute_bi_level_gae_advantage_return, high_level_gamma=self._config.high_level_gamma
+            )
         self.kl_controller = get_kl_controller(self._config.kl_ctrl)
 
     def kl(self, episodes: Episodes) -> torch.Tensor:
@@ -51,6 +56,8 @@ class Advantages:
         if "values" in batch.non_tensor_batch:
             arguments |= {"values": episodes.padded("values"), "gamma": self._config.gamma, "lam": self._config.lam}
         parameters = inspect.signature(self._estimator).parameters
+        if "turn_ends" in parameters:
+            arguments["turn_ends"] = episodes.padded("turn_ends")
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         for name, values in zip(("advantages", "returns"), self._estimator(**arguments), strict=True):

@@ -4,7 +4,6 @@ import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 from hpo.agents.choosing import Agents
@@ -22,7 +21,7 @@ from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer,
 from hpo.plugins import import_plugins
 from hpo.seeding import seed_global_generators
 from hpo.tracking import Tracker
-from hpo.tracking.logger import RunInfo
+from hpo.tracking.logger import Metrics, RunInfo
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.checkpoints import Checkpoints, latest_in
 from hpo.trainer.collector import Collector
@@ -55,11 +54,13 @@ from hpo.workers.reward_model import RewardModelWorker
 from hpo.workers.rollout import EngineSetup
 
 
-def run(config: Config, layout: Layout, passes: Passes) -> None:
+def run(config: Config, layout: Layout, passes: Passes) -> Metrics:
     import_plugins(config.plugins)
     if unknown := list(unknown_parts(config)):
         raise ConfigError("\n".join(unknown))
-    for restart in count(1):
+    restart = 0
+    while True:
+        restart += 1
         seed_global_generators(config.trainer.seed, "start")
         with ExitStack() as resources:
             if layout.device == "cpu":
@@ -94,19 +95,23 @@ class _Job:
         self._validates_by_rules = True
         self.owns_directory = False
 
-    def validate(self) -> None:
+    def validate(self) -> Metrics:
         dataset, directory = self._dataset(training=False), self._directory()
         prepare_manager(self._manager)
-        actor = self._role("actor", ActorWorker)
-        if directory.resume:
-            actor.workers.load_state(directory.resume.folder / "actor", with_optimizer=False)
-        rollout, step = self._rollout(actor, self._rules), directory.first_step
-        self._give_weights(rollout, actor, step)
+        step, actor = directory.first_step, None
+        if directory.resume or self._config.actor_rollout_ref.model.lora_adapter_path:
+            actor = self._role("actor", ActorWorker)
+            if directory.resume:
+                actor.workers.load_state(directory.resume.folder / "actor", with_optimizer=False)
+        rollout = self._rollout(actor, self._rules)
+        if actor:
+            self._give_weights(rollout, actor, step)
         validator, report = self._validator(dataset, rollout), self._reporter(directory, total_steps=step)
         with self._launcher.watching():
-            report.metrics(step, validator.validate(step, report))
+            report.metrics(step, metrics := validator.validate(step, report))
+        return metrics
 
-    def train(self) -> None:
+    def train(self) -> Metrics:
         config = self._config
         dataset = self._dataset(training=True)
         sampler, total_steps = self._sampler(len(dataset))
@@ -129,9 +134,10 @@ class _Job:
         self.owns_directory = True
         parts = (rollout, collector, learner, validator, state, report)
         with self._launcher.watching():
-            Trainer(config, *parts, self._layout.workers, directory.first_step).fit()
+            metrics = Trainer(config, *parts, self._layout.workers, directory.first_step).fit()
             if config.trainer.export_final:
                 print(f"The trained model is in {state.export_final()}")
+        return metrics
 
     def _dataset(self, training: bool) -> PromptDataset:
         records, remark = load_records(self._config.data, training), None
@@ -207,12 +213,13 @@ class _Job:
     def _validator(self, dataset: PromptDataset, rollout: Rollout) -> Validator:
         return Validator(self._config, dataset, rollout, self._rules if self._validates_by_rules else self._scorer)
 
-    def _rollout(self, actor: Role, scorer: Scorer) -> Rollout:
+    def _rollout(self, actor: Role | None, scorer: Scorer) -> Rollout:
+        """Without an actor, the engine reads the model's weights itself."""
         config, model = self._config, self._config.actor_rollout_ref.model
         if reason := why_not_packed(model, load_model_config(model)):
             print(f"This model takes the plain path, one row at a time, because {reason}.")
-        setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=True)
-        engine = self._launcher.start_engine(setup, actor.workers)
+        setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=bool(actor))
+        engine = self._launcher.start_engine(setup, actor.workers if actor else None)
         ends, renderer = end_token_ids(model, self._tokenizer), PromptRenderer(self._tokenizer, config.data)
         rollout = Rollout(config, engine, self._agents, scorer, ends, renderer)
         return self._resources.enter_context(closing(rollout))

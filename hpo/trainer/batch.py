@@ -3,8 +3,9 @@
 | Column | For each row |
 |-|-|
 | prompt_ids | The context. A group's rows hold the same array |
-| response_ids, response_mask | The tokens after it, and which of them were sampled |
-| rollout_log_probs, versions | For each token, the engine's log-prob and the weights that sampled it |
+| response_ids, response_mask | The tokens after it, and which of them are trained |
+| rollout_log_probs, versions | The engine's log-prob and weights for each token. NaN, -1 for a trained observation |
+| turn_ends | True at each turn's last token |
 | token_level_scores | The reward at each token, before any KL |
 | uid, episode | The group's name and the episode's number. An episode may have several rows, always adjacent |
 | episode_tokens, reward_baseline | The episode's trained tokens; its group's greedy score, or 0 |
@@ -34,20 +35,21 @@ def build_batch(groups: Sequence[Group]) -> DataProto:
         of_episode = {
             "uid": group.uid,
             "episode": episode,
-            "episode_tokens": int(trajectory.sampled.sum()),
+            "episode_tokens": sum(int(row.trained.sum()) for row in trajectory.rows),
             "reward_baseline": group.baseline.score if group.baseline else 0.0,
         }
         own = [
             {
                 "prompt_ids": row.prompt_ids,
                 "response_ids": row.response_ids,
-                "response_mask": row.sampled,
-                "rollout_log_probs": row.log_probs,
+                "response_mask": row.trained,
+                "rollout_log_probs": np.where(row.trained & ~row.sampled, np.nan, row.log_probs),
+                "turn_ends": trajectory.turn_ends(number),
                 "versions": row.versions,
                 "token_level_scores": row_scores,
                 **of_episode,
             }
-            for row, row_scores in zip(trajectory.rows, scores[:-1], strict=True)
+            for number, (row, row_scores) in enumerate(zip(trajectory.rows, scores[:-1], strict=True))
             if len(row.response_ids)
         ]
         rows += [row | more for row, more in zip(own, sample.computed, strict=True)] if sample.computed else own

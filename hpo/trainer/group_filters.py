@@ -67,6 +67,33 @@ class MeanInRange(_ByMetric):
         return bool(self._low < np.float32(fmean(_numbers(values, self._metric, _FILTER_METRIC))) < self._high)
 
 
+class TopSpread:
+    """RAGEN's filter: it keeps so many groups whose scores vary most, or least. A tie goes to the earlier prompt."""
+
+    scope: Scope = "batch"
+
+    def __init__(self, count: int, metric: str | None = None, least: bool = False) -> None:
+        self._count, self._metric, self._least = count, metric, least
+
+    def keep(self, groups: Sequence[Group]) -> list[bool]:
+        # Rounded, so that the order in which rewards were added up breaks no tie.
+        spreads = {group: round(self._statistics(group)["std"], 6) for group in groups if group.usable}
+        kept = set(sorted(spreads, key=spreads.__getitem__, reverse=not self._least)[: self._count])
+        return [group in kept for group in groups]
+
+    def metrics(self, offered: Sequence[Group], kept: Sequence[Group]) -> dict[str, float]:
+        metrics = {}
+        for prefix, groups in (("", offered), ("chosen_", kept)):
+            rows = [self._statistics(group) for group in groups if group.usable]
+            metrics |= {f"rollout/{prefix}in_group_{name}": fmean(row[name] for row in rows) for name in rows[0]}
+        return metrics
+
+    def _statistics(self, group: Group) -> dict[str, float]:
+        key = "actor_rollout_ref.rollout.rollout_filter_metric"
+        values = _numbers([_measure(sample, self._metric, key) for sample in group.usable], self._metric, key)
+        return {"std": float(np.std(values, ddof=len(values) > 1)), "max": max(values), "mean": fmean(values)}
+
+
 def _measure(sample: Sample, metric: str | None, key: str) -> Hashable:
     if metric in (None, "seq_reward", "seq_final_reward"):
         return sample.score
@@ -90,4 +117,7 @@ def configured_filters(config: Config, final_rewards: FinalRewards) -> list[Grou
         after_kl = settings.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward
         source = (settings.metric, final_rewards if after_kl else None)
         filters.append(MeanInRange(settings.reward_range, *source) if settings.reward_range else VariedGroups(*source))
+    if (rollout := config.actor_rollout_ref.rollout).rollout_filter_ratio is not None:
+        least = rollout.rollout_filter_type == "std_rev"
+        filters.append(TopSpread(config.trained_prompts, rollout.rollout_filter_metric, least))
     return filters

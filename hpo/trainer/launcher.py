@@ -22,8 +22,8 @@ class Launcher:
         self._resources.callback(workers.shutdown)
         return workers
 
-    def start_engine(self, setup: EngineSetup, actor: WorkerGroup) -> Engine:
-        return get_engine_cls(self._layout.engine)(replace(setup, actor_model=actor.policy()))
+    def start_engine(self, setup: EngineSetup, actor: WorkerGroup | None) -> Engine:
+        return get_engine_cls(self._layout.engine)(replace(setup, actor_model=actor and actor.policy()))
 
     def check_shared(self, folder: Path) -> None:
         """Raise unless the workers that read or write checkpoints all see `folder`."""

@@ -1,5 +1,6 @@
 """The one training loop. Every algorithm and recipe runs it; they differ only in the parts that they give it."""
 
+import time
 from dataclasses import dataclass
 
 from hpo.config.schema import Config
@@ -29,10 +30,12 @@ class Trainer:
     workers: int = 1  # Of all roles.
     step: int = 0  # The steps finished, which is also the version of the weights.
 
-    def fit(self) -> None:
+    def fit(self) -> Metrics:
+        """Returns the last step's metrics."""
         if self.step == 0 and self.validator and self.config.trainer.val_before_train:
             self.report.metrics(0, self.validator.validate(0, self.report))
         metrics: Metrics = {}
+        began = time.perf_counter()
         while self.step < self.learner.total_steps:
             trained = self._train_step()
             if trained is None:
@@ -42,10 +45,11 @@ class Trainer:
                     )
                 print(f"The last epoch ended after step {self.step}.")
                 break
-            metrics = trained
+            metrics = trained | {"timing_s/total": time.perf_counter() - began}
             self._finish_step(metrics, is_last=self.step == self.learner.total_steps)
         if metrics and self.step < self.learner.total_steps:
             self._finish_step(metrics, is_last=True)
+        return metrics
 
     def _train_step(self) -> Metrics | None:
         step = self.step + 1

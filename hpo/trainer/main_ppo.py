@@ -1,7 +1,8 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from hpo.config.command_line import parse_command_line
@@ -15,8 +16,8 @@ from hpo.config.validation import validate
 from hpo.errors import ConfigError, exit_on_error
 
 
-def run_ppo(config: Config) -> None:
-    """Print the plan and, unless this is a dry run, carry it out."""
+def run_ppo(config: Config) -> dict[str, float]:
+    """Print the plan and, unless this is a dry run, carry it out. Returns the last metrics that it logged."""
     validate(config)  # A caller may have changed it since it was loaded.
     trainer = config.trainer
     leaves_it_open = trainer.device == "auto" or (trainer.device == "cuda" and trainer.n_gpus_per_node is None)
@@ -24,32 +25,39 @@ def run_ppo(config: Config) -> None:
         from hpo.single_controller.ray import cluster
 
         with cluster.connected(address, config.ray_kwargs.ray_init):
-            _plan_and_run(config, resolve_layout(config, cluster.gpus_per_node()))
-    else:
-        _plan_and_run(config, resolve_layout(config))
+            return _plan_and_run(config, resolve_layout(config, cluster.gpus_per_node()))
+    return _plan_and_run(config, resolve_layout(config))
 
 
-def _plan_and_run(config: Config, layout: Layout) -> None:
+def _plan_and_run(config: Config, layout: Layout) -> dict[str, float]:
     passes = resolve_passes(config, layout)
     if not config.trainer.dry_run and (problems := obstacles(config, layout)):
         raise ConfigError("\n".join(problems))
     print(describe_plan(config, layout, passes), end="\n\n", flush=True)
-    if not config.trainer.dry_run:
-        from hpo.trainer.assembly import run  # Only now, because it imports torch.
+    if config.trainer.dry_run:
+        return {}
+    from hpo.trainer.assembly import run  # Only now, because it imports torch.
 
-        run(config, layout, passes)
+    return run(config, layout, passes)
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """For the `main` of an entry point that trains."""
+    # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with exit_on_error():
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def main(
     argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
 ) -> None:
-    # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with exit_on_error():
-            run_ppo(parse_command_line(argv, default_config, defaults))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with as_command():
+        run_ppo(parse_command_line(argv, default_config, defaults))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics
 
 def batch_metrics(batch: DataProto, version: int) -> Metrics:
     """`version` is that of the weights which are about to be updated."""
-    returns, ages = trained_values(batch, "returns"), version - trained_values(batch, "versions")
+    returns, versions = trained_values(batch, "returns"), trained_values(batch, "versions")
+    ages = version - versions[versions >= 0]
     metrics = {
         **_spread(
             "critic/rewards", [line.sum(dtype=np.float64) for line in Episodes(batch).joined("token_level_rewards")]
@@ -71,6 +72,8 @@ def batch_metrics(batch: DataProto, version: int) -> Metrics:
         "rollout/staleness_max": int(ages.max()),
         "rollout/staleness_mean": float(ages.mean()),
     }
+    if "ref_log_prob" in batch.non_tensor_batch:
+        metrics["rollout/ref_log_prob"] = float(trained_values(batch, "ref_log_prob").mean(dtype=np.float64))
     if "values" in batch.non_tensor_batch:
         values = trained_values(batch, "values")
         metrics |= _spread("critic/values", values)
@@ -84,6 +87,7 @@ def policy_metrics(rows: DataProto, version: int, excess: float = 0.0) -> Metric
     An engine's log-prob that is above the trainer's by no more than `excess` counts as equal.
     """
     metrics = {"actor/entropy": float(trained_values(rows, "entropy").mean(dtype=np.float64))}
+    metrics["rollout/old_log_prob"] = float(trained_values(rows, "log_probs").mean(dtype=np.float64))
     current = trained_values(rows, "versions") == version
     if current.any():
         above = (trained_values(rows, "rollout_log_probs") - trained_values(rows, "log_probs"))[current]

@@ -57,7 +57,10 @@ class RayLauncher(Launcher):
     def start(self, role: str, worker_class: type, *arguments: Any) -> RayWorkerGroup:
         return self._nodes[self._layout.roles[role].pool].colocate(worker_class, self._config, self._layout, *arguments)
 
-    def start_engine(self, setup: EngineSetup, actor: WorkerGroup) -> Engine:
+    def start_engine(self, setup: EngineSetup, actor: WorkerGroup | None) -> Engine:
+        if actor is None:
+            pool = self._nodes[self._layout.engine_pool]
+            return ReplicatedEngine(setup, pool.colocate(RolloutWorker, self._config, self._layout, None, False))
         if not self._layout.engine_is_apart:
             return ReplicatedEngine(setup, self.start("actor", RolloutWorker, actor))
         replicas, receiver = (

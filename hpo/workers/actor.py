@@ -97,7 +97,8 @@ class ActorWorker(TrainedWorker):
             weights, kept = rollout_correction(old - micro.padded("rollout_log_probs"), micro.rows.mask, settings)
             tensors["rollout_is_weights"] = weights * kept
         if settings.bypass_mode and settings.loss_type == "ppo_clip":
-            tensors["old_log_prob"] = micro.padded("rollout_log_probs")
+            sampled_at = micro.padded("rollout_log_probs")
+            tensors["old_log_prob"] = torch.where(sampled_at.isnan(), current, sampled_at)
         return tensors
 
     @register(execute_mode=Execute.RANK_ZERO)

@@ -2,6 +2,7 @@
 
 from hpo.algorithms.advantages import (
     AdvantageEstimator,
+    compute_bi_level_gae_advantage_return,
     compute_gae_advantage_return,
     compute_grpo_outcome_advantage,
     compute_opo_outcome_advantage,
@@ -31,6 +32,7 @@ __all__ = [
     "FixedKLController",
     "LossTotals",
     "agg_loss",
+    "compute_bi_level_gae_advantage_return",
     "compute_gae_advantage_return",
     "compute_grpo_outcome_advantage",
     "compute_opo_outcome_advantage",

@@ -24,12 +24,17 @@ _POLL_SECONDS = 10
 class RolloutWorker(Worker):
     """Requests go in and results come out in batches, each under the ticket that the controller gave it."""
 
-    def __init__(self, config: Config, layout: Layout, actor: Any = None) -> None:
+    def __init__(self, config: Config, layout: Layout, actor: Any = None, weights_follow: bool = True) -> None:
         """Of the workers of a replica with tensor parallelism, only the first has the engine."""
         replica, place = divmod(self.rank, layout.workers_per_replica)
         tokenizer, model = load_tokenizer(config.actor_rollout_ref.model), actor and actor.policy()
         setup = EngineSetup(
-            config=config, layout=layout, tokenizer=tokenizer, actor_model=model, weights_follow=True, replica=replica
+            config=config,
+            layout=layout,
+            tokenizer=tokenizer,
+            actor_model=model,
+            weights_follow=weights_follow,
+            replica=replica,
         )
         if layout.workers_per_replica > 1:
             join_world(own_device(layout.device), config.actor_rollout_ref.nccl_timeout)

@@ -1,0 +1,47 @@
+"""Hydra's composition of a named config and overrides into plain dictionaries, with short errors."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hpo.errors import ConfigError
+
+
+def read_presets(folder: Path) -> dict[str, Any]:
+    return {path.stem: OmegaConf.load(path) for path in folder.glob("*.yaml")}
+
+
+def compose_tree(
+    overrides: Sequence[str], config_name: str, config_path: str | Path | None, presets: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`config_name` is one of `presets`, or a YAML file in `config_path`, which may extend them."""
+    folder = None if config_path is None else Path(config_path).expanduser().resolve()
+    if folder and not folder.is_dir():
+        raise ConfigError(f"--config-path {config_path}: no such folder")
+    own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
+    store = ConfigStore.instance()  # Searched from any folder.
+    stored = presets.keys() - own_names  # Hydra would take ours for a schema of the user's file.
+    for name in stored:
+        store.store(name=name, node=presets[name])
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
+            composed = compose(config_name.removesuffix(".yaml"), list(overrides))
+            tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingConfigException as error:
+        known = sorted({*presets, *own_names})
+        raise ConfigError(f"There is no config called {error.missing_cfg_file}. Known: {', '.join(known)}") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except (HydraException, yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"Cannot compose the configuration: {error}") from None
+    finally:
+        for name in stored:
+            del store.repo[f"{name}.yaml"]
+    return tree

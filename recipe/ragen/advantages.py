@@ -1,0 +1,19 @@
+"""RAGEN's GRPO, in which the reward's normalisation is the only baseline."""
+
+from torch import Tensor
+
+from hpo.trainer.ppo.core_algos import register_adv_est
+
+
+@register_adv_est("ragen_grpo")
+def score_as_advantage(token_level_rewards: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor]:
+    advantages = token_level_rewards.sum(-1, keepdim=True) * response_mask
+    return advantages, advantages
+
+
+@register_adv_est("ragen_grpo_by_length")
+def score_weighted_by_length(token_level_rewards: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """A long episode then weighs no more than a short one in a mean over tokens."""
+    scores, _ = score_as_advantage(token_level_rewards, response_mask)
+    lengths = response_mask.sum(-1, keepdim=True).to(scores.dtype)
+    return scores * lengths.mean() / (lengths + 1e-6), scores

@@ -1,0 +1,1 @@
+defaults: [base, _self_]
