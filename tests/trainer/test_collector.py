@@ -11,7 +11,7 @@ from hpo.data.dataset import Prompt
 from hpo.data.sampler import PromptSampler
 from hpo.errors import EngineError, HpoError, RewardError
 from hpo.trainer.collector import Collector
-from hpo.trainer.group_filters import VariedGroups
+from hpo.trainer.group_filters import TopSpread, VariedGroups
 from hpo.trainer.rollout import Rollout
 from hpo.trainer.scoring import Scorer
 from tests.support.runs import ROLLOUT, quick_config
@@ -213,3 +213,17 @@ def test_a_failure_stops_the_step_without_waiting_for_the_rest(make, outcome, er
     with pytest.raises(error, match=message):
         collector.collect()
     assert ("end", "train-0") not in engine.events
+
+
+@pytest.mark.parametrize(("least", "kept", "deviation"), [(False, [1, 3], 4), (True, [0, 2], 0.5)])
+def test_the_spread_filter_keeps_whole_groups_and_replaces_none(make, least, kept, deviation):
+    async def script(request):
+        row, number = row_and_number(request)
+        return [number * [1, 5, 0, 3][row]]
+
+    collector, engine = make(script, group_filter=TopSpread(2, least=least))
+    collected = collector.collect()
+    assert (rows(collected), len(engine.requests)) == (kept, 8)
+    metrics = collector.metrics(collected)
+    assert metrics["rollout/chosen_in_group_std"] == pytest.approx(deviation * 0.5**0.5)
+    assert (metrics["rollout/in_group_max"], metrics["rollout/in_group_mean"]) == (9 / 4, 9 / 8)

@@ -71,7 +71,7 @@ def _read(path: Path) -> Any:
         return {name: found[name] for name in _FIELDS if name in found} if is_product else found
 
     try:
-        return json.loads(path.read_text(encoding="utf-8"), object_hook=without_unused)
+        return json.loads(path.read_bytes(), object_hook=without_unused)
     except (OSError, ValueError) as error:
         raise DataError(f"{path} cannot be read as JSON: {error}") from None
 
