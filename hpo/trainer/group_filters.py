@@ -82,7 +82,7 @@ class TopSpread:
         return [group in kept for group in groups]
 
     def metrics(self, offered: Sequence[Group], kept: Sequence[Group]) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, groups in (("", offered), ("chosen_", kept)):
             rows = [self._statistics(group) for group in groups if group.usable]
             metrics |= {f"rollout/{prefix}in_group_{name}": fmean(row[name] for row in rows) for name in rows[0]}

@@ -32,7 +32,11 @@ class NormalisingRewardManager(AbstractRewardManager):
             raise ConfigError("The ragen manager normalises the rewards of an agent or a model, and there are none.")
         rewards, columns = data.batch["rm_scores"], data.non_tensor_batch
         scores, members = rewards.double().sum(-1), defaultdict[Any, list[int]](list)
-        names = {"state": columns["uid"], "inductive": columns["data_source"], "batch": [None] * len(data)}
+        names: dict[str, Any] = {
+            "state": columns["uid"],
+            "inductive": columns["data_source"],
+            "batch": [None] * len(data),
+        }
         for row, name in enumerate(names[self._settings.grouping]):
             if scores[row].isfinite():  # A failed sample must not take its group with it.
                 members[name].append(row)

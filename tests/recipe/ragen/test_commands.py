@@ -31,11 +31,14 @@ def run(player, tmp_path):
             f"{PROXY}.max_turn=2",
             f"trainer.default_local_dir={tmp_path / name}",
         ]
-        entry.main(["--config-name", preset, *small, *overrides])
+        # By default a fault costs what a step in Sokoban does, and all episodes would score alike.
+        entry.main(["--config-name", preset, *small, "es_manager.format_penalty=-1", *overrides])
         metrics = read_jsonl(tmp_path / name / "metrics.jsonl")
         for row in metrics[1:]:
             assert row["reward/error_rate"] == 0 and row["rollout/logprob_diff_max"] < 1e-4
-        assert entry is evaluate or any(row["actor/grad_norm"] > 0 for row in metrics[1:])
+        assert entry is evaluate or any(
+            row["actor/grad_norm"] > 0 < row["critic/advantages/max"] for row in metrics[1:]
+        )
         return metrics
 
     return run
@@ -63,7 +66,7 @@ def test_grpo_with_a_kl_loss(run):
 def test_the_filter_ranks_raw_scores_and_the_metrics_cover_all_groups(run, tmp_path):
     def first_step(*overrides, name):
         settings = [*GRPO, *groups("train", 8, Bandit=8), f"trainer.rollout_data_dir={tmp_path / name}"]
-        settings += ["trainer.total_training_steps=1", *overrides]
+        settings += ["trainer.total_training_steps=1", "es_manager.format_penalty=-0.1", *overrides]
         return run(*settings, preset="_1_bandit", tag="Bandit", name=name)[1], read_jsonl(tmp_path / name / "1.jsonl")
 
     (whole, everything), (part, kept) = (
@@ -91,8 +94,8 @@ def test_lora(run, tmp_path):
 @pytest.mark.parametrize(
     ("base", "change"),
     [
-        ([f"{PROXY}.use_turn_scores=True"], "algorithm.bi_level_gae=True"),
-        ([f"{PROXY}.use_turn_scores=True", "algorithm.bi_level_gae=True"], "algorithm.high_level_gamma=0.5"),
+        ([f"{PROXY}.use_turn_scores=True", "algorithm.high_level_gamma=0.1"], "algorithm.bi_level_gae=True"),
+        ([f"{PROXY}.use_turn_scores=True", "algorithm.bi_level_gae=True"], "algorithm.high_level_gamma=0.1"),
         (GRPO, "grpo_advantage_length_weight=True"),
         (GRPO, "enable_response_mask=False"),
         (GRPO, f"{PROXY}.max_context_window=1"),
@@ -126,7 +129,7 @@ def test_the_readmes_game_is_trained_on_by_its_command(run, monkeypatch):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", page)
     assert (REPOSITORY / "examples/agents/ragen_counter.py").read_text().endswith(code)
     (command,) = re.findall(r"python -m recipe.ragen.main --config-name \w+ (plugins=.*)", page)
-    last = run(*shlex.split(command), f"{ACTOR}.entropy_coeff=0.1", tag="Counter")[-1]
+    last = run(*shlex.split(command), "algorithm.adv_estimator=gae", tag="Counter")[-1]
     assert last["train/Counter/success"] == 0 and last["episode/turns/max"] == 2
 
 

@@ -158,4 +158,4 @@ def test_a_group_shares_its_problem_and_the_prompt_has_the_tags_own_legend(token
         return {tokenizer.decode(sample.trajectory.rows[0].prompt_ids) for sample in samples}
 
     (first,), (second,) = openings(0), openings(1)
-    assert first != second and "WWWWWW" in first and "W: wall" in first and "#" not in first
+    assert first != second and "WWWWWW" in first and "W wall" in first and "#" not in first
