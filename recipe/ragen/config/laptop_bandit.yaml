@@ -31,5 +31,5 @@ algorithm:
 
 trainer:
   experiment_name: laptop_bandit
-  total_training_steps: 20
+  total_training_steps: 10
   test_freq: 5
