@@ -2,7 +2,7 @@
 
 python -m hpo.trainer.main_ppo --config-name quickstart \
     actor_rollout_ref.rollout.agent.path=examples/agents/second_look.py \
-    data.max_response_length=64 actor_rollout_ref.rollout.agent.max_turn_tokens=12
+    data.max_response_length=128 actor_rollout_ref.rollout.agent.max_turn_tokens=12
 """
 
 import re

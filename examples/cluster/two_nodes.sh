@@ -17,7 +17,7 @@ RAY=("$PYTHON" -m ray.scripts.scripts)
 NODE=(--num-cpus 1 --object-store-memory 200000000 --disable-usage-stats)
 HEAD=10.200.0.1 SECOND=10.200.0.2
 export HF_HUB_OFFLINE=1
-unset RAY_ADDRESS
+unset RAY_ADDRESS RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 RAY_TMPDIR=$(mktemp -d /tmp/hpo-ray.XXXX)
 export RAY_TMPDIR
 trap 'rm -rf "$RAY_TMPDIR" 2>/dev/null || true' EXIT

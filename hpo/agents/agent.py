@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hpo.agents.episode import Episode
@@ -38,4 +39,5 @@ class SingleTurnAgent(Agent):
     gives_rewards = False
 
     async def run(self, episode: Episode) -> None:
+        episode.limits = replace(episode.limits, turns=1)  # So that the engine keeps nothing for a second.
         await episode.generate(episode.prompt.token_ids)

@@ -68,13 +68,14 @@ class Episode:
         """Sample and record the next turn after these ids, with `changes` to the sampling parameters."""
         ids = np.asarray(context, dtype=np.int64)
         self.check_limits()
-        generation = await self._sample(ids, changes, self.limits.response_tokens - self.trajectory.length_with(ids))
+        room = self.limits.response_tokens - self.trajectory.length_with(ids)
+        generation = await self._sample(ids, changes, room, is_turn=True)
         self.trajectory.add_turn(ids, generation)
         return generation
 
     async def sample(self, context: Ids, **changes: Any) -> Generation:
         """Sample without recording, as for a judge or a simulated user. Only the context's limit applies."""
-        return await self._sample(np.asarray(context, dtype=np.int64), changes, math.inf)
+        return await self._sample(np.asarray(context, dtype=np.int64), changes, math.inf, is_turn=False)
 
     def reward(self, value: float) -> None:
         """Add to the last turn's reward."""
@@ -105,7 +106,7 @@ class Episode:
         self.trajectory.limit = limit
         return LimitReached(limit)
 
-    async def _sample(self, context: np.ndarray, changes: dict[str, Any], room: float) -> Generation:
+    async def _sample(self, context: np.ndarray, changes: dict[str, Any], room: float, is_turn: bool) -> Generation:
         room = min(room, self.limits.context_tokens - len(context), self.params.max_tokens)
         if room < 1:
             raise self._reached("length")
@@ -118,6 +119,8 @@ class Episode:
             prompt_ids=context,
             params=replace(params, max_tokens=int(min(params.max_tokens, room)), stop=stop),
             group=self.group,
+            episode=f"{self.group}/{self.number}" if is_turn else None,
+            may_go_on=is_turn and len(self.trajectory.turns) + 1 < self.limits.turns,
         )
         self._own_seconds += self.seconds_since_engine()
         self._in_engine += 1

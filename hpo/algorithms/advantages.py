@@ -1,11 +1,14 @@
 """Advantage estimators. Each takes [episodes, tokens] tensors and returns (advantages, returns).
 
 Statistics are taken in float64, because float32 turns a group of equal rewards into noise divided by noise.
+
+Padding can be many times the real tokens, so the trainer spares the built-in ones from it. One that takes
+`episode_ends` gets all episodes in a single line, and one that `needs_only_totals` gets a single column.
 """
 
 from collections.abc import Callable, Hashable, Iterable
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from hpo.algorithms.masked import masked_mean, masked_whiten
 from hpo.registry import ADVANTAGE_ESTIMATORS
 
 Estimate = tuple[Tensor, Tensor]
+Estimator = TypeVar("Estimator", bound=Callable[..., Estimate])
 register_adv_est = ADVANTAGE_ESTIMATORS.register
 
 
@@ -30,6 +34,12 @@ class AdvantageEstimator(StrEnum):
 
 def get_adv_estimator_fn(name_or_enum: str) -> Callable[..., Estimate]:
     return ADVANTAGE_ESTIMATORS.get(name_or_enum)
+
+
+def needs_only_totals(estimator: Estimator) -> Estimator:
+    """Marks an estimator that gives the same result when an episode is one token whose mask is its length."""
+    estimator.needs_only_totals = True  # type: ignore[attr-defined]
+    return estimator
 
 
 class _Groups:
@@ -59,11 +69,15 @@ def _on_tokens(row_values: Tensor, mask: Tensor, like: Tensor) -> Estimate:
     return advantages, advantages
 
 
-def _reverse_scan(terms: Tensor, decay: Tensor) -> Tensor:
+def _cut(values: Tensor, episode_ends: Tensor | None) -> Tensor:
+    return values if episode_ends is None else values.masked_fill(episode_ends, 0)
+
+
+def _reverse_scan(terms: Tensor, decay: Tensor, episode_ends: Tensor | None) -> Tensor:
     """x[t] = terms[t] + decay[t] * x[t + 1], in log2(tokens) steps in place of one for each token."""
-    total, decay = terms.double().clone(), decay.double().clone()
+    total, decay = terms.double().clone(), _cut(decay, episode_ends).double().clone()
     reach = 1
-    while reach < total.shape[1]:
+    while decay[:, :-reach].any():
         total[:, :-reach] += decay[:, :-reach] * total[:, reach:]
         decay[:, :-reach] = decay[:, :-reach] * decay[:, reach:]
         reach *= 2
@@ -76,11 +90,18 @@ def _setting(config: Any, name: str, default: Any) -> Any:
 
 @register_adv_est(AdvantageEstimator.GAE)
 def compute_gae_advantage_return(
-    token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float
+    token_level_rewards: Tensor,
+    values: Tensor,
+    response_mask: Tensor,
+    gamma: float,
+    lam: float,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """Generalised advantage estimation over the sampled tokens; an observation between them takes no time."""
     sampled = response_mask.bool()
-    advantages = _reverse_scan(*_gae_terms(token_level_rewards, values, sampled, gamma, lam))
+    advantages = _reverse_scan(
+        *_gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends), episode_ends
+    )
     return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
 
 
@@ -92,19 +113,25 @@ def compute_bi_level_gae_advantage_return(
     gamma: float,
     lam: float,
     high_level_gamma: float,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """GAE over the turns' last tokens, and from each of those back through its own turn (Wang et al., 2025)."""
     sampled, ends = response_mask.bool(), turn_ends.bool()
-    of_turns = _reverse_scan(*_gae_terms(token_level_rewards, values, ends, high_level_gamma, lam))
-    deltas, decay = _gae_terms(token_level_rewards, values, sampled, gamma, lam)
-    advantages = _reverse_scan(torch.where(ends, of_turns, deltas), decay.masked_fill(ends, 0))
+    turn_terms = _gae_terms(token_level_rewards, values, ends, high_level_gamma, lam, episode_ends)
+    of_turns = _reverse_scan(*turn_terms, episode_ends)
+    deltas, decay = _gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends)
+    advantages = _reverse_scan(torch.where(ends, of_turns, deltas), decay.masked_fill(ends, 0), episode_ends)
     return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
 
 
-def _gae_terms(rewards: Tensor, values: Tensor, steps: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def _gae_terms(
+    rewards: Tensor, values: Tensor, steps: Tensor, gamma: float, lam: float, episode_ends: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The temporal differences and their decay, where time passes only at `steps`."""
     values = torch.where(steps, values.double(), 0)
-    next_values = torch.nn.functional.pad(_reverse_scan(values, ~steps)[:, 1:], (0, 1))
+    next_values = _cut(
+        torch.nn.functional.pad(_reverse_scan(values, ~steps, episode_ends)[:, 1:], (0, 1)), episode_ends
+    )
     deltas = torch.where(steps, rewards + gamma * next_values - values, 0)
     return deltas, torch.ones_like(deltas).masked_fill(steps, gamma * lam)
 
@@ -115,6 +142,7 @@ def _whitened_with_returns(advantages: Tensor, values: Tensor, sampled: Tensor, 
 
 
 @register_adv_est(AdvantageEstimator.GRPO)
+@needs_only_totals
 def compute_grpo_outcome_advantage(
     token_level_rewards: Tensor,
     response_mask: Tensor,
@@ -135,6 +163,7 @@ def compute_grpo_outcome_advantage(
 
 
 @register_adv_est(AdvantageEstimator.RLOO)
+@needs_only_totals
 def compute_rloo_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
@@ -145,6 +174,7 @@ def compute_rloo_outcome_advantage(
 
 
 @register_adv_est(AdvantageEstimator.OPO)
+@needs_only_totals
 def compute_opo_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
@@ -155,16 +185,21 @@ def compute_opo_outcome_advantage(
 
 @register_adv_est(AdvantageEstimator.REINFORCE_PLUS_PLUS)
 def compute_reinforce_plus_plus_outcome_advantage(
-    token_level_rewards: Tensor, response_mask: Tensor, config: Any = None, index: Any = None
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    config: Any = None,
+    index: Any = None,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """The discounted reward to go, whitened over the batch."""
     sampled, dtype = response_mask.bool(), token_level_rewards.dtype
     decay = torch.ones_like(sampled, dtype=torch.float64).masked_fill(sampled, _setting(config, "gamma", 1.0))
-    returns = _reverse_scan(token_level_rewards * sampled, decay) * sampled
+    returns = _reverse_scan(token_level_rewards * sampled, decay, episode_ends) * sampled
     return (masked_whiten(returns, sampled) * sampled).to(dtype), returns.to(dtype)
 
 
 @register_adv_est(AdvantageEstimator.REINFORCE_PLUS_PLUS_BASELINE)
+@needs_only_totals
 def compute_reinforce_plus_plus_baseline_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
@@ -175,6 +210,7 @@ def compute_reinforce_plus_plus_baseline_outcome_advantage(
 
 
 @register_adv_est(AdvantageEstimator.REINFORCE_BASELINE)
+@needs_only_totals
 def compute_reinforce_baseline_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
@@ -188,9 +224,16 @@ def compute_reinforce_baseline_outcome_advantage(
 
 @register_adv_est(AdvantageEstimator.REMAX)
 def compute_remax_outcome_advantage(
-    token_level_rewards: Tensor, reward_baselines: Tensor, response_mask: Tensor, config: Any = None, index: Any = None
+    token_level_rewards: Tensor,
+    reward_baselines: Tensor,
+    response_mask: Tensor,
+    config: Any = None,
+    index: Any = None,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """The reward to go, less the score of the prompt's greedy response."""
     mask = response_mask.to(token_level_rewards.dtype)
-    returns = (token_level_rewards * mask).flip(-1).cumsum(-1).flip(-1) * mask
-    return returns - reward_baselines[:, None] * mask, returns
+    returns = _reverse_scan(token_level_rewards * mask, torch.ones_like(mask), episode_ends).to(mask.dtype) * mask
+    if episode_ends is None:
+        return returns - reward_baselines[:, None] * mask, returns
+    return returns - reward_baselines[episode_ends.cumsum(-1) - episode_ends.long()] * mask, returns

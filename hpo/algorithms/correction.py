@@ -1,11 +1,12 @@
 """Correcting for samples that come from another policy than the one being updated: a stale or a less precise one."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpo.algorithms.masked import masked_mean, masked_sum
+from hpo.algorithms.masked import masked_mean
 from hpo.config.correction import RolloutCorrectionConfig
 
 _LOG_BOUND = 20  # Keeps every exponential finite.
@@ -16,46 +17,70 @@ class Correction(NamedTuple):
     kept: Tensor  # The mask, without what the rejection rules took out.
 
 
-def rollout_correction(log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig) -> Correction:
-    """`log_ratio` is log w, the trainer's log-prob less the engine's, as [sequences, tokens]. A NaN counts as 0."""
-    mask = mask.bool()
-    log_ratio = torch.where(mask, log_ratio.detach().double().nan_to_num(), 0)
-    kept = mask.clone()
+@dataclass(frozen=True)
+class _Sequences:
+    """Sequences end to end. A statistic of one is given back at each of its tokens."""
+
+    mask: Tensor
+    lengths: Tensor
+
+    def reduce(self, values: Tensor, how: str) -> Tensor:
+        return torch.segment_reduce(values, how, lengths=self.lengths).repeat_interleave(self.lengths)
+
+    def counts(self) -> Tensor:
+        return self.reduce(self.mask.double(), "sum").clamp(min=1)
+
+
+def rollout_correction(
+    log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig, lengths: Tensor | None = None
+) -> Correction:
+    """`log_ratio` is log w, the trainer's log-prob less the engine's. A NaN counts as 0.
+
+    It is [sequences, tokens], or with `lengths` all sequences end to end.
+    """
+    if lengths is None:
+        lengths = torch.full(mask.shape[:1], mask.shape[1], device=mask.device)
+    sequences = _Sequences(mask.bool().flatten(), lengths)
+    log_ratio = torch.where(sequences.mask, log_ratio.detach().double().nan_to_num().flatten(), 0)
+    kept = sequences.mask.clone()
     for rule, (low, high) in settings.rules.items():
-        statistic = _statistic(rule, log_ratio, mask)
+        statistic = _statistic(rule, log_ratio, sequences)
         kept &= (low <= statistic) & (statistic <= high)
-    return Correction((_weights(log_ratio, mask, settings) * mask).float(), kept)
+    weights = (_weights(log_ratio, sequences, settings) * sequences.mask).float()
+    return Correction(weights.view(mask.shape), kept.view(mask.shape))
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_LOG_BOUND, _LOG_BOUND).exp()
 
 
-def _weights(log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig) -> Tensor:
+def _weights(log_ratio: Tensor, sequences: _Sequences, settings: RolloutCorrectionConfig) -> Tensor:
     if settings.level is None:
         return torch.ones_like(log_ratio)
     by_sequence, (low, high) = settings.level == "sequence", settings.bounds
-    weights = _ratio(log_ratio.sum(-1, keepdim=True) if by_sequence else log_ratio)
+    weights = _ratio(sequences.reduce(log_ratio, "sum") if by_sequence else log_ratio)
     if settings.form == "tis":
         weights = weights.clamp(low, high)
     else:
-        judged = weights if settings.form == "icepop" else _ratio(masked_mean(log_ratio, mask, axis=-1)[:, None])
+        judged = (
+            weights if settings.form == "icepop" else _ratio(sequences.reduce(log_ratio, "sum") / sequences.counts())
+        )
         weights = weights * ((low <= judged) & (judged <= high))
     if settings.rollout_is_batch_normalize:
-        mean = masked_mean(weights, mask.any(-1, keepdim=True) if by_sequence else mask)
+        mean = masked_mean(weights, sequences.mask / sequences.counts() if by_sequence else sequences.mask)
         weights = weights / torch.where(mean > 0, mean, 1)
     return weights
 
 
-def _statistic(rule: str, log_ratio: Tensor, mask: Tensor) -> Tensor:
+def _statistic(rule: str, log_ratio: Tensor, sequences: _Sequences) -> Tensor:
     span, _, estimator = rule.rpartition("_")
     bounded = log_ratio.clamp(-_LOG_BOUND, _LOG_BOUND)
     tokens = {"k1": -bounded, "k2": bounded.square() / 2, "k3": bounded.expm1() - bounded}[estimator]
     if span == "token":
         return tokens
-    if span == "seq_max":
-        return tokens.amax(-1, keepdim=True)  # These two estimators are 0 under the mask, and never below.
-    return (masked_sum if span == "seq_sum" else masked_mean)(tokens, mask, axis=-1)[:, None]
+    # All are 0 under the mask, and the two that have a maximum are never below.
+    statistic = sequences.reduce(tokens, "max" if span == "seq_max" else "sum")
+    return statistic / sequences.counts() if span == "seq_mean" else statistic
 
 
 def correction_metrics(log_ratio: Tensor, mask: Tensor, correction: Correction) -> dict[str, float]:

@@ -146,6 +146,7 @@ class TrainerConfig(Section):
     log_val_generations: int = key(0, "Validation samples shown in each logger", at_least=0)
     rollout_data_dir: str | None = key(None, "A folder for each step's samples, as {step}.jsonl")
     validation_data_dir: str | None = key(None, "A folder for each validation's samples, as {step}.jsonl")
+    profile_steps: list[int] = key([], "Steps of which each process writes a torch profiler trace", at_least=1)
     default_hdfs_dir: str | None = off(None, "hpo writes checkpoints to default_local_dir only")
     balance_batch: bool = hint(True, "ranks are always balanced, which changes no result")
 

@@ -32,6 +32,7 @@ ALIASES = {
     "reward.reward_model.model_path": "reward_model.model.path",
     "reward.reward_model": "reward_model",
     "reward_model.model.fsdp_config": "reward_model.fsdp_config",
+    "global_profiler.steps": "trainer.profile_steps",
     "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
 }
 
@@ -39,7 +40,7 @@ REFUSED = {
     f"{_ACTOR}.megatron": "hpo has no Megatron backend",
     f"{_REF}.megatron": "hpo has no Megatron backend",
     "critic.megatron": "hpo has no Megatron backend",
-    "global_profiler": "this version has no profiler",
+    "global_profiler": "hpo has torch's profiler alone. Set trainer.profile_steps",
     "reward.reward_manager": "register the manager, name its file in plugins=[...] and choose it by name",
     "reward_model.megatron": "hpo has no Megatron backend",
     "reward.sandbox_fusion": "hpo has no code sandbox",

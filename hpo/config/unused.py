@@ -138,7 +138,7 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
 
 
 def _engine_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
-    theirs = ("enable_chunked_prefill", "enable_prefix_caching", "enforce_eager", "disable_log_stats", "load_format")
+    theirs = ("enable_chunked_prefill", "enforce_eager", "disable_log_stats", "load_format")
     theirs_keys = _under(_ROLLOUT, "tensor_model_parallel_size", "engine_kwargs", *theirs)
     yield layout.engine == "torch", "it is for vLLM and SGLang", theirs_keys
     yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.enforce_eager"]

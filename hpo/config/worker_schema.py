@@ -210,7 +210,9 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     logprob_diff_warning: float | None = key(None, "Warn above this mean. Null is 0.001, or 0.05 in bf16", above=0)
     tensor_model_parallel_size: int = key(1, "GPUs of one replica of vLLM or SGLang", at_least=1)
     enable_chunked_prefill: bool = key(True, "They may prefill a long prompt in pieces")
-    enable_prefix_caching: bool = key(True, "They keep a prompt's keys and values for its other samples")
+    enable_prefix_caching: bool = key(
+        True, "Keep keys and values for an episode's next turn and, in those two, a prompt's other samples"
+    )
     enforce_eager: bool = key(False, "They use no CUDA graphs: a quicker start, and slower decoding")
     disable_log_stats: bool = key(True, "False has them write their throughput to engine-N.log")
     load_format: str = key("dummy", "How they read weights at start-up. Dummy reads none, as the actor's follow")

@@ -2,16 +2,18 @@
 
 import inspect
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from hpo.algorithms.advantages import compute_bi_level_gae_advantage_return, get_adv_estimator_fn
+from hpo.algorithms.advantages import Estimate, compute_bi_level_gae_advantage_return, get_adv_estimator_fn
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
-from hpo.algorithms.masked import masked_mean
 from hpo.config.schema import Config
 from hpo.errors import HpoError
-from hpo.protocol import DataProto
+from hpo.protocol import DataProto, pad_rows
 from hpo.trainer.batch import Episodes
 
 
@@ -26,44 +28,93 @@ class Advantages:
             )
         self.kl_controller = get_kl_controller(self._config.kl_ctrl)
 
-    def kl(self, episodes: Episodes) -> torch.Tensor:
-        kl = kl_penalty(episodes.padded("old_log_probs"), episodes.padded("ref_log_prob"), self._config.kl_penalty)
-        return kl * episodes.padded("response_mask")
+    def kl(self, episodes: Episodes) -> Tensor:
+        kl = kl_penalty(episodes.flat("old_log_probs"), episodes.flat("ref_log_prob"), self._config.kl_penalty)
+        return kl * episodes.flat("response_mask")
 
     def add_to(self, batch: DataProto) -> dict[str, float]:
         """Add token_level_rewards, advantages and returns to the batch. Returns the KL penalty's metrics."""
-        episodes, metrics = Episodes(batch), {}
-        rewards, mask = episodes.padded("token_level_scores"), episodes.padded("response_mask").long()
+        episodes, columns, metrics = Episodes(batch), batch.non_tensor_batch, {}
+        rewards, mask = episodes.flat("token_level_scores"), episodes.flat("response_mask")
         if self._config.use_kl_in_reward:
-            kl = self.kl(episodes)
-            coefficient, mean_kl = self.kl_controller.value, masked_mean(kl, mask, axis=-1).mean().item()
+            kl, coefficient = self.kl(episodes), self.kl_controller.value
+            mean_kl = (episodes.sums(kl) / episodes.sums(mask).clamp(min=1)).mean().item()
             rewards = rewards - coefficient * kl
-            self.kl_controller.update(mean_kl, len(mask))
+            self.kl_controller.update(mean_kl, len(episodes.lengths))
             metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}
-        batch.non_tensor_batch["token_level_rewards"] = episodes.to_rows(rewards)
+        columns["token_level_rewards"] = episodes.to_rows(rewards)
         if self._compares_samples:
             # A sample whose siblings all failed has nothing to be better than. Its raw score is no advantage.
             sizes = Counter(episodes.first("uid"))
-            rewards = rewards * torch.tensor([[sizes[uid] > 1] for uid in episodes.first("uid")])
-        arguments = {
-            "token_level_rewards": rewards,
-            "response_mask": mask,
-            "index": episodes.first("uid"),
-            "config": self._config,
-        }
+            rewards = rewards * episodes.spread(torch.tensor([sizes[uid] > 1 for uid in episodes.first("uid")]))
+        view = self._view(episodes)
+        arguments = {"token_level_rewards": view.of(rewards), "response_mask": (seen_mask := view.of(mask).long())}
+        results = self._estimate(episodes, view, arguments, has_values="values" in columns)
+        for name, values in zip(("advantages", "returns"), results, strict=True):
+            if values.shape != seen_mask.shape or not values[seen_mask.bool()].isfinite().all():
+                shape = tuple(seen_mask.shape)
+                raise HpoError(f"The {name} from {self._config.adv_estimator} must be finite, in the shape {shape}.")
+            columns[name] = episodes.to_rows(torch.where(mask, view.flat(values, seen_mask), 0))
+        return metrics
+
+    def _estimate(self, episodes: Episodes, view: "_Padded", arguments: dict[str, Any], has_values: bool) -> Estimate:
+        """Calls the estimator with whichever arguments it takes."""
+        parameters = inspect.signature(self._estimator).parameters
+        arguments = arguments | {"index": episodes.first("uid"), "config": self._config}
         if self._config.adv_estimator == "remax":
             arguments["reward_baselines"] = torch.from_numpy(episodes.first("reward_baseline")).float()
-        if "values" in batch.non_tensor_batch:
-            arguments |= {"values": episodes.padded("values"), "gamma": self._config.gamma, "lam": self._config.lam}
-        parameters = inspect.signature(self._estimator).parameters
+        if has_values:
+            arguments |= {
+                "values": view.of(episodes.flat("values")),
+                "gamma": self._config.gamma,
+                "lam": self._config.lam,
+            }
         if "turn_ends" in parameters:
-            arguments["turn_ends"] = episodes.padded("turn_ends")
+            arguments["turn_ends"] = view.of(episodes.flat("turn_ends"))
+        if isinstance(view, _OneLine):
+            arguments["episode_ends"] = view.episode_ends()
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        for name, values in zip(("advantages", "returns"), self._estimator(**arguments), strict=True):
-            if values.shape != mask.shape or not values[mask.bool()].isfinite().all():
-                raise HpoError(
-                    f"The {name} from {self._config.adv_estimator} must be finite, in the shape {tuple(mask.shape)}."
-                )
-            batch.non_tensor_batch[name] = episodes.to_rows(torch.where(mask.bool(), values, 0))
-        return metrics
+        return self._estimator(**arguments)
+
+    def _view(self, episodes: Episodes) -> "_Padded":
+        # A plug-in that wraps a built-in one inherits its marks and its signature.
+        is_wrapper = hasattr(self._estimator, "__wrapped__")
+        if not is_wrapper and getattr(self._estimator, "needs_only_totals", False):
+            return _Totals(episodes)
+        if not is_wrapper and "episode_ends" in inspect.signature(self._estimator).parameters:
+            return _OneLine(episodes)
+        return _Padded(episodes)
+
+
+@dataclass
+class _Padded:
+    """How an estimator sees flat tensors. This is verl's way: a line an episode, as wide as the longest."""
+
+    episodes: Episodes
+
+    def of(self, flat: Tensor) -> Tensor:
+        return pad_rows(flat.split(self.episodes.lengths.tolist()))
+
+    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
+        return seen[torch.arange(seen.shape[1]) < self.episodes.lengths[:, None]].float()
+
+
+class _OneLine(_Padded):
+    def of(self, flat: Tensor) -> Tensor:
+        return flat[None]
+
+    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
+        return seen[0].float()
+
+    def episode_ends(self) -> Tensor:
+        ends = self.episodes.lengths.cumsum(0)
+        return torch.zeros(1, int(ends[-1]), dtype=torch.bool).index_fill_(1, ends - 1, True)
+
+
+class _Totals(_Padded):
+    def of(self, flat: Tensor) -> Tensor:
+        return self.episodes.sums(flat)[:, None]
+
+    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
+        return self.episodes.spread((seen / seen_mask.clamp(min=1))[:, 0].float())

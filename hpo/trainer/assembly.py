@@ -1,7 +1,7 @@
 """Building a run's parts from its configuration. Whatever can fail quickly comes before a model is loaded."""
 
 import sys
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -132,7 +132,7 @@ class _Job:
         validator = self._validator(validation_set, rollout) if validation_set else None
         report = self._reporter(directory, total_steps)
         self.owns_directory = True
-        parts = (rollout, collector, learner, validator, state, report)
+        parts = (rollout, collector, learner, validator, state, report, self._profiling)
         with self._launcher.watching():
             metrics = Trainer(config, *parts, self._layout.workers, directory.first_step).fit()
             if config.trainer.export_final:
@@ -189,6 +189,11 @@ class _Job:
         from hpo.trainer.ray_launcher import RayLauncher  # Only now, because it imports Ray.
 
         return RayLauncher(self._config, self._layout, self._resources)
+
+    def _profiling(self, step: int) -> AbstractContextManager[None]:
+        if step not in self._config.trainer.profile_steps:
+            return nullcontext()
+        return self._launcher.profiling(Checkpoints(self._config.trainer).folder / "profile" / f"step_{step}")
 
     def _role(self, role: str, worker_class: type, *arguments: Any) -> Role:
         return Role(self._launcher.start(role, worker_class, *arguments), self._config.data.max_response_length)

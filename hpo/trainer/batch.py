@@ -17,9 +17,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from hpo.protocol import DataProto, object_column, pad_rows
+from hpo.protocol import DataProto, object_column
 from hpo.trainer.groups import Group
 
 _NUMBER_COLUMNS = ("episode", "episode_tokens", "reward_baseline")
@@ -66,26 +67,28 @@ def trained_values(batch: DataProto, column: str) -> np.ndarray:
 
 
 class Episodes:
-    """The batch with one line an episode, since statistics and discounting are over episodes and not rows."""
+    """The batch by episodes, since statistics and discounting are over those and not rows.
+
+    A flat tensor holds the tokens of all episodes end to end.
+    """
 
     def __init__(self, batch: DataProto) -> None:
         self._columns = batch.non_tensor_batch
         self._first_rows = np.flatnonzero(np.diff(self._columns["episode"], prepend=-1))
-        self._rows = np.split(np.arange(len(batch)), self._first_rows[1:])
+        self._row_lengths = [len(response) for response in self._columns["response_ids"]]
+        self.lengths = torch.from_numpy(np.add.reduceat(self._row_lengths, self._first_rows))
 
     def first(self, column: str) -> np.ndarray:
         return self._columns[column][self._first_rows]
 
-    def joined(self, column: str) -> list[np.ndarray]:
-        return [np.concatenate(list(self._columns[column][rows])) for rows in self._rows]
+    def flat(self, column: str) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(self._columns[column])))
 
-    def padded(self, column: str) -> Tensor:
-        return pad_rows(self.joined(column))
+    def sums(self, flat: Tensor) -> Tensor:
+        return torch.stack([own.sum(dtype=torch.float64) for own in flat.split(self.lengths.tolist())])
 
-    def to_rows(self, padded: Tensor) -> np.ndarray:
-        """The ragged column of which `padded` is the view."""
-        pieces = []
-        for line, rows in zip(padded.detach().float().numpy(), self._rows, strict=True):
-            ends = np.cumsum([len(response) for response in self._columns["response_ids"][rows]])
-            pieces += np.split(line[: ends[-1]].copy(), ends[:-1])
-        return object_column(pieces)
+    def spread(self, of_episodes: Tensor) -> Tensor:
+        return torch.from_numpy(of_episodes.detach().numpy().repeat(self.lengths.numpy()))
+
+    def to_rows(self, flat: Tensor) -> np.ndarray:
+        return object_column(row.numpy() for row in flat.detach().split(self._row_lengths))

@@ -1,6 +1,7 @@
 """Where a job's workers and its engine are started: here, in the controller's process."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.single_controller import InlineWorkerGroup, WorkerGroup
+from hpo.workers.profiler import StepProfiler
 from hpo.workers.rollout import Engine, EngineSetup, get_engine_cls
 
 
@@ -31,3 +33,12 @@ class Launcher:
     def watching(self) -> AbstractContextManager[None]:
         """A block that is interrupted when a worker dies."""
         return nullcontext()
+
+    @contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        """A block of which each worker's process writes a trace."""
+        profiler = StepProfiler(self._layout.device)
+        try:
+            yield
+        finally:
+            profiler.stop(folder / "trainer-0.json.gz")

@@ -53,7 +53,8 @@ class Learner:
         batch.non_tensor_batch |= columns
         for row, episode in enumerate(batch.non_tensor_batch["episode"]):
             samples[episode].computed.append({name: column[row] for name, column in columns.items()})
-        penalties = self.advantages.kl_controller.value * self.advantages.kl(Episodes(batch)).sum(-1)
+        episodes = Episodes(batch)
+        penalties = self.advantages.kl_controller.value * episodes.sums(self.advantages.kl(episodes))
         return {sample: sample.score - penalty for sample, penalty in zip(samples, penalties.tolist(), strict=True)}
 
     def estimate_advantages(self, batch: DataProto, step: int, metrics: Metrics) -> None:

@@ -1,6 +1,8 @@
 """The one training loop. Every algorithm and recipe runs it; they differ only in the parts that they give it."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from hpo.config.schema import Config
@@ -27,6 +29,7 @@ class Trainer:
     validator: Validator | None
     state: RunState
     report: Reporter
+    profiling: Callable[[int], AbstractContextManager[None]]  # By step.
     workers: int = 1  # Of all roles.
     step: int = 0  # The steps finished, which is also the version of the weights.
 
@@ -55,7 +58,7 @@ class Trainer:
         step = self.step + 1
         metrics: Metrics = {"training/global_step": step}
         seed_global_generators(self.config.trainer.seed, "step", step)
-        with timed(metrics, "step"):
+        with self.profiling(step), timed(metrics, "step"):
             with timed(metrics, "gen"):
                 collected = self.collector.collect(later_steps=self.learner.total_steps - step)
                 if collected is None:

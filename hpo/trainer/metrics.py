@@ -25,9 +25,9 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 
 
 def _spread(name: str, values: Any) -> Metrics:
-    values = np.asarray(values, dtype=np.float64)
+    values = np.asarray(values)
     return {
-        f"{name}/mean": float(values.mean()),
+        f"{name}/mean": float(values.mean(dtype=np.float64)),
         f"{name}/max": float(values.max()),
         f"{name}/min": float(values.min()),
     }
@@ -62,11 +62,9 @@ def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics
 def batch_metrics(batch: DataProto, version: int) -> Metrics:
     """`version` is that of the weights which are about to be updated."""
     returns, versions = trained_values(batch, "returns"), trained_values(batch, "versions")
-    ages = version - versions[versions >= 0]
+    ages, episodes = version - versions[versions >= 0], Episodes(batch)
     metrics = {
-        **_spread(
-            "critic/rewards", [line.sum(dtype=np.float64) for line in Episodes(batch).joined("token_level_rewards")]
-        ),
+        **_spread("critic/rewards", episodes.sums(episodes.flat("token_level_rewards")).numpy()),
         **_spread("critic/advantages", trained_values(batch, "advantages")),
         **_spread("critic/returns", returns),
         "rollout/staleness_max": int(ages.max()),

@@ -1,7 +1,8 @@
 """Starting a job's workers and its engine on Ray."""
 
 import tempfile
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,3 +82,11 @@ class RayLauncher(Launcher):
 
     def watching(self) -> AbstractContextManager[None]:
         return interrupted_by([death for nodes in self._nodes.values() for death in nodes.deaths])
+
+    @contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        for nodes in self._nodes.values():
+            nodes.start_profile()
+        yield
+        for pool, nodes in self._nodes.items():
+            nodes.stop_profile(folder, pool.name)

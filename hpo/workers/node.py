@@ -10,6 +10,7 @@ from hpo.plugins import ShippedCode
 from hpo.seeding import seed_global_generators
 from hpo.single_controller.base import Worker
 from hpo.single_controller.base.decorator import Dispatch, register
+from hpo.workers.profiler import StepProfiler
 
 
 class NodeWorker(Worker):
@@ -21,6 +22,15 @@ class NodeWorker(Worker):
         seed_global_generators(seed, "start")
         if layout.device == "cpu":
             make_torch_deterministic()
+        self._device = layout.device
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start_profile(self) -> None:
+        self._profiler = StepProfiler(self._device)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def stop_profile(self, folder: Path, pool: str) -> None:
+        self._profiler.stop(folder / f"{pool}-{self.rank}.json.gz")
 
     @register(Dispatch.ONE_TO_ALL)
     def sees(self, path: Path) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from statistics import fmean
 from typing import Any
@@ -38,10 +39,9 @@ class RagenAgent(Agent):
         name, proxy = episode.prompt.fields["data_source"], self._settings.agent_proxy
         if name not in self._tags:
             raise ConfigError(f"{episode.prompt.place}: the data_source {name!r} is not among es_manager's tags.")
-        match, prompter = (
-            await episode.call(self._start, name, episode),
-            Prompter(proxy, self._tags[name], self._has_system_role),
-        )
+        match = await episode.call(self._start, name, episode)
+        prompter = Prompter(proxy, self._tags[name], self._has_system_role)
+        episode.limits = replace(episode.limits, turns=min(episode.limits.turns, proxy.max_turn))
         chat, replies, rewards = Chat(episode, []), list[str](), list[float]()
         with suppress(LimitReached):
             while not match.is_over and len(replies) < proxy.max_turn:

@@ -46,8 +46,8 @@ def test_a_rewritten_context_starts_a_new_row_of_the_same_episode():
     sample.accept(trajectory.turn_rewards())
     batch = build_batch([Group("a", [sample, scripted.sample("a", [([1, 2], [9])], 1)])])
     episodes = Episodes(batch)
-    assert episodes.padded("token_level_scores").tolist() == [[0, 0.5, 0, 0, 2], [1, 0, 0, 0, 0]]
-    assert [row.tolist() for row in episodes.to_rows(episodes.padded("response_ids"))] == [[3, 4], [6, 7, 8], [9]]
+    assert (episodes.flat("token_level_scores").tolist(), episodes.lengths.tolist()) == ([0, 0.5, 0, 0, 2, 1], [5, 1])
+    assert [row.tolist() for row in episodes.to_rows(episodes.flat("response_ids"))] == [[3, 4], [6, 7, 8], [9]]
     assert batch.non_tensor_batch["episode_tokens"].tolist() == [4, 4, 1]
 
 

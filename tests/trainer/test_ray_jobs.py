@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.runs import ACTOR, MODEL, REPOSITORY, ROLLOUT, is_running, needs_namespaces, read_jsonl, wait_until
+from tests.trainer.test_profile import assert_step_two_is_traced
 
 TWO_WORKERS = "trainer.n_gpus_per_node=2"
 PLUGIN_LOSS = """
@@ -46,8 +47,17 @@ def test_one_seed_gives_the_same_samples_and_gradients_on_one_worker_and_on_two(
     settings = [f"data.val_files={job.data}", "trainer.total_training_steps=3", f"{ACTOR}.use_kl_loss=true"]
     job.run(*settings, f"trainer.rollout_data_dir={job.folder / 'samples1'}", name="one")
     nulls = "+ray_kwargs.ray_init.runtime_env.py_executable=null"
-    output, _ = finish(job.start(*settings, TWO_WORKERS, nulls, f"trainer.rollout_data_dir={job.folder / 'samples2'}"))
+    output, _ = finish(
+        job.start(
+            *settings,
+            TWO_WORKERS,
+            nulls,
+            "trainer.profile_steps=[2]",
+            f"trainer.rollout_data_dir={job.folder / 'samples2'}",
+        )
+    )
     assert "2 workers on cpu, on a private Ray cluster" in output
+    assert_step_two_is_traced(job, 2)
     assert_same_run(job, "one", "run")
     for step in (1, 2, 3):
         assert read_jsonl(job.folder / f"samples1/{step}.jsonl") == read_jsonl(job.folder / f"samples2/{step}.jsonl")

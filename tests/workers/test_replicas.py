@@ -33,7 +33,7 @@ def test_replicas_sample_what_one_engine_does_and_prefill_a_group_once(replicas)
     def count_prefills(engine):
         engine.prefilled, decoder = [], engine.batcher.decoder
         prefill = decoder._prefill
-        decoder._prefill = lambda contexts: (engine.prefilled.extend(map(len, contexts.values())), prefill(contexts))
+        decoder._prefill = lambda new, known: (engine.prefilled.extend(map(len, new.values())), prefill(new, known))
 
     with replicas() as made:
         made.on_engines(count_prefills)
@@ -41,6 +41,16 @@ def test_replicas_sample_what_one_engine_does_and_prefill_a_group_once(replicas)
             generate(TorchEngine(replace(made.setup, weights_follow=False)), grouped_requests())
         )
         assert made.on_engines(lambda engine: engine.prefilled) == [[19], [1, 8]]
+
+
+def test_a_groups_next_turn_goes_to_the_replica_of_its_last(replicas):
+    first = [
+        replace(request(prompt), group=str(n), episode=str(n), may_go_on=True) for n, prompt in enumerate(PROMPTS[:2])
+    ]
+    with replicas() as made:
+        made.start(first).result()
+        made.start([replace(first[1], may_go_on=False)]).result()
+        assert made.on_engines(lambda engine: engine.batcher.decoder.earlier.tokens) == [19 + 9, 0]
 
 
 @pytest.mark.parametrize(("name", "lora"), [("llama", 0), ("llama", 4), ("qwen3_moe", 4), ("gpt2", 4)])

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -144,6 +145,56 @@ def test_each_token_is_computed_once(make_engine, max_num_seqs):
     sizes = record_batches(engine)
     generate(engine, requests[::2] + requests[1::2])
     assert sum(sizes) == sum(map(len, PROMPTS)) + sum(each.params.max_tokens - 1 for each in requests)
+
+
+def two_turns(engine, edit=lambda ids: ids, between=lambda: None):
+    """Returns the second turns' requests and results, and the tokens that those computed."""
+    first = [
+        replace(each, episode=each.request_id, may_go_on=True) for each in [*uneven_requests(), request(max_tokens=1)]
+    ]
+    second = [
+        replace(each, prompt_ids=edit(np.concatenate([each.prompt_ids, result.token_ids, [7, number]])))
+        for number, (each, result) in enumerate(zip(first, generate(engine, first), strict=True))
+    ]
+    between()
+    sizes = record_batches(engine)
+    return second, generate(engine, second), sum(sizes) - sum(each.params.max_tokens - 1 for each in second)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_turn_prefills_only_what_is_new(make_engine, model_folder, name, device):
+    settings = ["max_num_seqs=4", "dtype=fp32"]
+    requests, results, prefilled = two_turns(make_engine(*settings, name=name, device=device))
+    _, afresh, everything = two_turns(make_engine(*settings, "enable_prefix_caching=false", name=name, device=device))
+    assert (prefilled, everything) == (3 * len(requests), sum(len(each.prompt_ids) for each in requests))
+    assert tokens_of(results) == tokens_of(afresh)
+    assert_log_probs_match(load_plain(model_folder(name)), requests, results)
+
+
+@pytest.mark.parametrize("edit", [lambda ids: np.insert(ids, 2, 9), lambda ids: ids[:2]], ids=["rewritten", "cut"])
+def test_a_changed_context_reuses_only_what_is_the_same(make_engine, model_folder, edit):
+    requests, results, prefilled = two_turns(make_engine(), edit)
+    assert_log_probs_match(load_plain(model_folder()), requests, results)
+    assert prefilled < sum(map(len, {tuple(each.prompt_ids) for each in requests}))
+
+
+def test_earlier_turns_are_forgotten_with_their_weights_and_stay_within_the_budget(make_engine, model_folder):
+    engine = make_engine(shares_weights=True)
+    requests, _, prefilled = two_turns(engine, between=lambda: asyncio.run(engine.load_weights([], version=1)))
+    assert prefilled == sum(len(each.prompt_ids) for each in requests)
+
+    engine = make_engine(f"kv_cache_gib={200 * 256 / 2**30}", "max_num_seqs=2")
+    decoder, step, held = engine.batcher.decoder, engine.batcher.step, []
+
+    def recording(version):
+        finished = step(version)
+        held.append(decoder.earlier.tokens + sum(each.rows * each.width for each in (decoder.contexts, decoder.own)))
+        return finished
+
+    engine.batcher.step = recording
+    assert_log_probs_match(load_plain(model_folder()), *two_turns(engine)[:2])
+    assert 180 < max(held) <= 200
 
 
 def test_a_finished_sample_gives_its_place_to_a_waiting_one(make_engine):

@@ -12,6 +12,7 @@ from hpo.algorithms.advantages import (
     compute_remax_outcome_advantage,
     compute_rloo_outcome_advantage,
     get_adv_estimator_fn,
+    needs_only_totals,
     register_adv_est,
 )
 from hpo.algorithms.aggregation import LossTotals, agg_loss
@@ -53,6 +54,7 @@ __all__ = [
     "masked_sum",
     "masked_var",
     "masked_whiten",
+    "needs_only_totals",
     "register_adv_est",
     "register_policy_loss",
 ]

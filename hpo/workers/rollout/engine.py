@@ -43,6 +43,8 @@ class GenerationRequest:
     prompt_ids: np.ndarray
     params: SamplingParams
     group: str = ""  # Requests of one group belong on one replica, where they can share a prefill.
+    episode: str | None = None  # An episode's next turn can start from what its last one computed.
+    may_go_on: bool = False  # Whether it may have one.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

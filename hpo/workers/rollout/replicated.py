@@ -43,6 +43,7 @@ class ReplicatedEngine(Engine):
         self._workers = workers
         self._replicas = [_Replica(rank) for rank in range(0, workers.world_size, setup.layout.workers_per_replica)]
         self._homes: dict[str | int, _Home] = {}
+        self._earlier_homes: dict[str | int, _Replica] = {}  # Where a group's next turns find the keys of its last.
         self._tickets = count()
         self._send_is_due = False
         self._failure: BaseException | None = None
@@ -53,9 +54,12 @@ class ReplicatedEngine(Engine):
         ticket, future = next(self._tickets), asyncio.get_running_loop().create_future()
         group = request.group or ticket
         if group not in self._homes:
-            self._homes[group] = _Home(min(self._replicas, key=lambda each: each.load), len(request.prompt_ids))
-            self._homes[group].replica.load += len(request.prompt_ids)
+            chosen = self._earlier_homes.get(group) or min(self._replicas, key=lambda each: each.load)
+            self._homes[group] = _Home(chosen, len(request.prompt_ids))
+            chosen.load += len(request.prompt_ids)
         home = self._homes[group]
+        if request.may_go_on:
+            self._earlier_homes[group] = home.replica
         replica, home.requests = home.replica, home.requests + 1
         replica.open[ticket], replica.unsent[ticket] = (request, future), request
         replica.load += request.params.max_tokens
@@ -120,6 +124,7 @@ class ReplicatedEngine(Engine):
     async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
         """Each worker iterates over its own copy of `buckets`, so `ActorWeights` never pass through the controller."""
         await self._on_all("load_weights", buckets, version)
+        self._earlier_homes.clear()
         self.version = version
 
     async def sleep(self) -> None:

@@ -48,7 +48,10 @@ def test_ppo_resumes_with_the_problems_that_it_would_have_had(run):
     unbroken = run(name="unbroken")
     run("trainer.total_training_steps=1", "trainer.save_freq=1")
     last = run()[-1]
-    assert without_timing([last]) == without_timing(unbroken[-1:])
+    resumed, expected = without_timing([last, unbroken[-1]])
+    for name in ("rollout/logprob_diff_max", "rollout/logprob_diff_mean"):  # They follow how turns were batched.
+        del resumed[name], expected[name]
+    assert resumed == expected
     assert last["critic/grad_norm"] > 0 and last["episode/turns/max"] == 2
     for name in ("success", "num_actions", "action_is_valid", "action_is_effective"):
         assert {f"train/SimpleSokoban/{name}", f"val-env/SimpleSokoban/{name}"} <= last.keys()

@@ -13,8 +13,11 @@ from hpo.workers.rollout.torch_engine.sampling import choose_tokens
 class Batcher:
     """What it does depends on the order of its calls alone, never on time."""
 
-    def __init__(self, decoder: Decoder, decode: Decode, max_samples: int, max_prefill_tokens: int) -> None:
+    def __init__(
+        self, decoder: Decoder, decode: Decode, max_samples: int, max_prefill_tokens: int, keeps_turns: bool
+    ) -> None:
         self.decoder = decoder
+        self._keeps_turns = keeps_turns
         self._decode = decode
         self._max_samples = max_samples
         self._max_prefill_tokens = max_prefill_tokens
@@ -34,6 +37,9 @@ class Batcher:
         for sample, token, log_prob in zip(batch, *choose_tokens(logits, batch), strict=True):
             sample.append(token, log_prob, version, self._decode)
         finished = [sample for sample in batch if sample.stop_reason]
+        for sample in finished:
+            if self._keeps_turns and sample.request.may_go_on:
+                self.decoder.keep_for_next_turn(sample)
         if finished:
             self.decoder.remove(finished, self._next_context())
         return finished
@@ -49,6 +55,7 @@ class Batcher:
         """Send the running samples back to the head of the queue, to be prefilled with the tokens that they have."""
         running = list(self.decoder.samples)
         self.decoder.remove(running)
+        self.decoder.earlier.shrink_to(0)
         for sample in running:
             sample.rebase()
         self.add([*running, *self._take_waiting()])

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hpo.models.attention import hidden_states, packed_attention
-from hpo.models.packing import joined, pack
+from hpo.models.packing import Segment, joined
 from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.decode_attention import DecodeAttention
+from hpo.workers.rollout.torch_engine.earlier_turns import EarlierTurns
 from hpo.workers.rollout.torch_engine.kv_cache import KVRows, KVShape
 
 _FIRST_WIDTH = 64  # Places for a sample's own tokens. They double when full, so copies are rare.
@@ -22,6 +24,7 @@ class Decoder(ABC):
         self.model = model
         self.shape = KVShape.of(model)
         self.budget_tokens = budget_bytes // self.shape.bytes_per_token
+        self.earlier = EarlierTurns()
 
     @property
     @abstractmethod
@@ -40,6 +43,9 @@ class Decoder(ABC):
     def advance(self) -> Tensor:
         """Feed each running sample its last token. Returns the logits of its next."""
 
+    def keep_for_next_turn(self, sample: Sample) -> None:  # noqa: B027
+        """Called for a finished sample before its removal."""
+
     @abstractmethod
     def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
         """Forget running samples, and every context that is neither in use nor the one to keep."""
@@ -57,6 +63,7 @@ class SharedPrefixDecoder(Decoder):
         self.contexts, self.own = KVRows(self.shape), KVRows(self.shape)
         self._lengths: dict[bytes, int] = {}
         self._last_states: dict[bytes, Tensor] = {}  # For a context's samples that start later than the first.
+        self._spare_tokens = 0  # What the running samples leave of the budget.
 
     @property
     def samples(self) -> list[Sample]:
@@ -69,9 +76,14 @@ class SharedPrefixDecoder(Decoder):
     def start(self, samples: Sequence[Sample]) -> Tensor:
         new = {sample.context_key: sample.context for sample in samples if sample.context_key not in self._lengths}
         self._lengths |= {key: len(context) for key, context in new.items()}
+        known: dict[bytes, tuple[int, list[Tensor]]] = {}
+        for sample in samples:
+            length, layers = self.earlier.take(sample.request.episode, sample.context)
+            if sample.context_key in new and length > known.get(sample.context_key, (0,))[0]:
+                known[sample.context_key] = length, layers
         self._reserve([*self.samples, *samples])
         if new:
-            self._prefill(new)
+            self._prefill(new, known)
         self.own.owners += samples
         return self._head(torch.stack([self._last_states[sample.context_key] for sample in samples]))
 
@@ -81,26 +93,53 @@ class SharedPrefixDecoder(Decoder):
         needed = len(self._lengths), max(self._lengths.values()), len(samples), min(room, max(own.width, _FIRST_WIDTH))
         roomy = tuple(map(max, needed, (contexts.rows, contexts.width, own.rows, own.width)))
         sizes = roomy if roomy[0] * roomy[1] + roomy[2] * max(roomy[3], room) <= self.budget_tokens else needed
+        self._spare_tokens = self.budget_tokens - sizes[0] * sizes[1] - sizes[2] * max(sizes[3], room)
+        self.earlier.shrink_to(self._spare_tokens)
         changes = [(contexts, sizes[0], sizes[1]), (own, sizes[2], sizes[3])]
         for cache, rows, width in sorted(changes, key=lambda c: c[1] * c[2] - c[0].rows * c[0].width):
             cache.resize(rows, width)  # The one that shrinks goes first.
 
-    def _prefill(self, contexts: dict[bytes, np.ndarray]) -> None:
-        device, first_row = self.shape.device, len(self.contexts.owners)
-        packed = pack(list(contexts.values()), [np.empty(0)] * len(contexts), list(contexts), device)
-        rows = joined([np.full(len(ids), first_row + number) for number, ids in enumerate(contexts.values())], device)
-        attention = packed_attention(packed.segments, device)
+    def _prefill(self, contexts: dict[bytes, np.ndarray], known: dict[bytes, tuple[int, list[Tensor]]]) -> None:
+        """`known` has, for some contexts, the keys and values of their first so many tokens."""
+        device, lengths = self.shape.device, [len(ids) for ids in contexts.values()]
+        own_rows = range(len(self.contexts.owners), len(self.contexts.owners) + len(contexts))
+        starts = []
+        for row, name in zip(own_rows, contexts, strict=True):
+            start, layers = known.pop(name, (0, []))
+            for cache, layer in zip(self.contexts.layers, layers, strict=False):
+                cache[:, row, :, :start] = layer[:, :, :start]
+            starts.append(start)
+        rows = joined([np.repeat(own_rows, lengths)], device)
+        places = joined([np.arange(length) for length in lengths], device)
+        is_new = places >= joined([np.repeat(starts, lengths)], device)
+        new_rows, new_places = rows[is_new], places[is_new]
+        queries, keys = _end_to_end(np.subtract(lengths, starts).tolist()), _end_to_end(lengths)
+        attention = packed_attention(list(map(Segment, queries, keys)), device)
 
         def store_and_attend(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
         ) -> Tensor:
-            self.contexts.layers[layer][0][rows, :, packed.position_ids] = key
-            self.contexts.layers[layer][1][rows, :, packed.position_ids] = value
+            keys, values = self.contexts.layers[layer]
+            keys[new_rows, :, new_places], values[new_rows, :, new_places] = key, value
+            if any(starts):
+                key, value = keys[rows, :, places], values[rows, :, places]
             return attention(query, key, value, scale, window, layer)
 
-        hidden = hidden_states(self.model, packed.input_ids, packed.position_ids, store_and_attend)
+        hidden = hidden_states(self.model, joined([*contexts.values()], device)[is_new], new_places, store_and_attend)
         self.contexts.owners += contexts
-        self._last_states.update(zip(contexts, hidden[[segment.own[-1] for segment in packed.segments]], strict=True))
+        self._last_states.update(zip(contexts, hidden[[span[-1] for span in queries]], strict=True))
+
+    def keep_for_next_turn(self, sample: Sample) -> None:
+        before, fed = len(sample.context), sample.own_length - 1  # Its last token never went through the model.
+        if sample.request.episode is None or before + fed > self._spare_tokens:
+            return
+        self.earlier.shrink_to(self._spare_tokens - before - fed)
+        context_row, own_row = self.contexts.owners.index(sample.context_key), self.own.owners.index(sample)
+        layers = [
+            torch.cat([context[:, context_row, :, :before], own[:, own_row, :, :fed]], dim=2)
+            for context, own in zip(self.contexts.layers, self.own.layers, strict=True)
+        ]
+        self.earlier.keep(sample.request.episode, np.append(sample.request.prompt_ids, sample.tokens)[:-1], layers)
 
     def advance(self) -> Tensor:
         samples, keys = self.samples, self.contexts.owners
@@ -128,6 +167,10 @@ class SharedPrefixDecoder(Decoder):
     def free_memory(self) -> None:
         self.contexts.resize(0, 0)
         self.own.resize(0, 0)
+
+
+def _end_to_end(lengths: Sequence[int]) -> list[range]:
+    return [range(*span) for span in pairwise(accumulate(lengths, initial=0))]
 
 
 class PlainDecoder(Decoder):

@@ -31,6 +31,7 @@ class TorchEngine(Engine):
             partial(setup.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
             rollout.max_num_seqs,
             rollout.max_num_batched_tokens,
+            rollout.enable_prefix_caching,
         )
         self._thread = ThreadPoolExecutor(1, "hpo-engine")
         self._batcher_lock = asyncio.Lock()

@@ -1,0 +1,24 @@
+import gzip
+import json
+
+
+def operators(path):
+    return {event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]}
+
+
+def assert_step_two_is_traced(job, ranks):
+    traces = sorted(job.folder.glob("run/profile/*/*"))
+    assert [str(path.relative_to(job.folder)) for path in traces] == [
+        f"run/profile/step_2/trainer-{rank}.json.gz" for rank in range(ranks)
+    ]
+    for path in traces:
+        assert {"aten::argmax", "aten::_fused_adamw_"} <= operators(
+            path
+        )  # Sampling, on its own thread, and the update.
+
+
+def test_a_trace_covers_generation_and_the_update_and_changes_no_weight(job):
+    job.run("trainer.profile_steps=[2]")
+    job.run(name="plain")
+    assert_step_two_is_traced(job, 1)
+    assert job.has_same_weights("run", "plain")
