@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hpo.algorithms.masked import masked_mean, masked_whiten
 from hpo.registry import ADVANTAGE_ESTIMATORS
@@ -73,15 +74,14 @@ def _cut(values: Tensor, episode_ends: Tensor | None) -> Tensor:
     return values if episode_ends is None else values.masked_fill(episode_ends, 0)
 
 
-def _reverse_scan(terms: Tensor, decay: Tensor, episode_ends: Tensor | None) -> Tensor:
-    """x[t] = terms[t] + decay[t] * x[t + 1], in log2(tokens) steps in place of one for each token."""
-    total, decay = terms.double().clone(), _cut(decay, episode_ends).double().clone()
-    reach = 1
-    while decay[:, :-reach].any():
-        total[:, :-reach] += decay[:, :-reach] * total[:, reach:]
-        decay[:, :-reach] = decay[:, :-reach] * decay[:, reach:]
-        reach *= 2
-    return total
+def _reverse_scan(terms: Tensor, decay: Tensor, episode_ends: Tensor | None = None) -> Tensor:
+    """x[t] = terms[t] + decay[t] * x[t + 1]. Pairs of tokens make the same problem at half the length."""
+    if (length := terms.shape[1]) <= 1:
+        return terms.double()
+    terms, decay = (pad(each.double(), (0, length % 2)) for each in (terms, _cut(decay, episode_ends)))
+    even = _reverse_scan(terms[:, ::2] + decay[:, ::2] * terms[:, 1::2], decay[:, ::2] * decay[:, 1::2])
+    odd = terms[:, 1::2] + decay[:, 1::2] * pad(even[:, 1:], (0, 1))
+    return torch.stack([even, odd], dim=-1).flatten(1)[:, :length]
 
 
 def _setting(config: Any, name: str, default: Any) -> Any:
@@ -129,9 +129,7 @@ def _gae_terms(
 ) -> tuple[Tensor, Tensor]:
     """The temporal differences and their decay, where time passes only at `steps`."""
     values = torch.where(steps, values.double(), 0)
-    next_values = _cut(
-        torch.nn.functional.pad(_reverse_scan(values, ~steps, episode_ends)[:, 1:], (0, 1)), episode_ends
-    )
+    next_values = _cut(pad(_reverse_scan(values, ~steps, episode_ends)[:, 1:], (0, 1)), episode_ends)
     deltas = torch.where(steps, rewards + gamma * next_values - values, 0)
     return deltas, torch.ones_like(deltas).masked_fill(steps, gamma * lam)
 

@@ -1,8 +1,10 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
+import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from hpo.config.command_line import parse_command_line
@@ -36,6 +38,8 @@ def _plan_and_run(config: Config, layout: Layout) -> dict[str, float]:
     print(describe_plan(config, layout, passes), end="\n\n", flush=True)
     if config.trainer.dry_run:
         return {}
+    if layout.device == "cpu" and Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors. torch reads it once.
     from hpo.trainer.assembly import run  # Only now, because it imports torch.
 
     return run(config, layout, passes)

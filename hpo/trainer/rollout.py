@@ -18,6 +18,7 @@ from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
 from hpo.errors import HpoError
+from hpo.models.cpu_tuning import release_cpu_threads
 from hpo.tracking.logger import Metrics
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.scoring import Scorer
@@ -105,6 +106,7 @@ class Rollout:
 
     def wait_for(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         """Run something on the event loop. Raises if an agent blocks that, since no time limit works then."""
+        release_cpu_threads()  # For an engine in this process.
         future, seconds = self._loop.submit(coroutine), self._config.agent.timeout
         while not wait([future], min(seconds, 1e6)).done:
             if place := self._loop.blocked_at(max(seconds, _LEAST_PATIENCE_SECONDS)):

@@ -35,6 +35,7 @@ class Scorer:
         self.scope = vars(type(manager)).get("scope", "batch")
         if self.scope not in ("group", "batch"):
             raise ConfigError(f"The scope of {type(manager).__name__} must be 'group' or 'batch', not {self.scope!r}.")
+        self._only_responses = vars(type(manager)).get("reads_only_responses", False)
         self._learned = learned
         if learned:  # Its workers take a whole batch at once, and the actor's devices may be theirs too.
             self.scope = "batch"
@@ -93,7 +94,7 @@ class Scorer:
             self._ask_manager(others)
 
     def _ask_manager(self, unscored: Sequence[Sample], given: torch.Tensor | None = None) -> None:
-        data = padded_view(unscored, self._pad_token_id)
+        data = padded_view(unscored, self._pad_token_id, self._only_responses)
         if given is not None:
             data.batch["rm_scores"] = given
         takes_flag = len(inspect.signature(self._manager).parameters) > 1
@@ -135,16 +136,18 @@ def _unscored(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.token_scores is None and sample.error is None]
 
 
-def padded_view(samples: Sequence[Sample], pad_token_id: int) -> DataProto:
+def padded_view(samples: Sequence[Sample], pad_token_id: int, only_responses: bool = False) -> DataProto:
     """verl's layout: prompts padded on the left, responses on the right, each to the longest here."""
-    prompts = [sample.trajectory.rows[0].prompt_ids for sample in samples]
     responses = [sample.trajectory.response_ids for sample in samples]
-    tensors = {"prompts": pad_rows(prompts, pad_token_id, left=True), "responses": pad_rows(responses, pad_token_id)}
-    real = [pad_rows(map(np.ones_like, prompts), left=True), pad_rows(map(np.ones_like, responses))]
-    tensors["input_ids"] = torch.cat([tensors["prompts"], tensors["responses"]], dim=1)
-    tensors["attention_mask"] = torch.cat(real, dim=1)
-    tensors["position_ids"] = (tensors["attention_mask"].cumsum(-1) - 1).clamp(min=0)
-    tensors["response_mask"] = pad_rows(sample.trajectory.sampled for sample in samples).long()
+    tensors = {"responses": pad_rows(responses, pad_token_id), "attention_mask": _ones(responses).long()}
+    tensors["prompts"] = tensors["responses"][:, :0]
+    if not only_responses:
+        prompts = [sample.trajectory.rows[0].prompt_ids for sample in samples]
+        tensors["prompts"] = pad_rows(prompts, pad_token_id, left=True)
+        tensors["input_ids"] = torch.cat([tensors["prompts"], tensors["responses"]], dim=1)
+        tensors["attention_mask"] = torch.cat([_ones(prompts).flip(1), tensors["attention_mask"]], dim=1)
+        tensors["position_ids"] = tensors["attention_mask"].cumsum(-1).sub_(1).clamp_(min=0)
+        tensors["response_mask"] = pad_rows(sample.trajectory.sampled for sample in samples).long()
     names = dict.fromkeys(name for sample in samples for name in sample.prompt.fields)
     columns = {name: [sample.prompt.fields.get(name) for sample in samples] for name in names}
     if any(sample.trajectory.info for sample in samples):
@@ -152,6 +155,11 @@ def padded_view(samples: Sequence[Sample], pad_token_id: int) -> DataProto:
             (each.prompt.fields.get("extra_info") or {}) | each.trajectory.info for each in samples
         ]
     return DataProto.from_dict(tensors, columns | {"uid": [sample.uid for sample in samples]})
+
+
+def _ones(rows: Sequence[np.ndarray]) -> torch.Tensor:
+    lengths = torch.tensor([len(row) for row in rows])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
 def check_error_rate(samples: Sequence[Sample], max_rate: float, at_least_out_of: int = 0) -> float:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
+from hpo.models.cpu_tuning import keep_freed_memory
 from hpo.models.flops import peak_flop_rate
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
 from hpo.models.sharding import local, total_norm
@@ -38,6 +39,8 @@ class TrainedWorker(ModelWorker):
     def __init__(self, config: Config, layout: Layout, model: ModelConfig, own: ActorConfig | CriticConfig) -> None:
         self._model_config, self._grad_clip = model, own.grad_clip
         super().__init__(config, layout, self.role, own.fsdp_config)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
         else:

@@ -12,6 +12,7 @@ from hpo.workers.reward_manager import NaiveRewardManager, register
 class DAPORewardManager(NaiveRewardManager):
     scope = "group"
     only_calls_function = True
+    reads_only_responses = True
 
     def __init__(
         self,

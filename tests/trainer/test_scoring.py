@@ -107,3 +107,22 @@ def test_a_manager_that_hangs_stops_the_run(samples, its_scope):
 def test_a_result_of_the_wrong_shape_is_refused(samples, result, message):
     with pytest.raises(RewardError, match=message):
         score(lambda data, return_dict: result, samples)
+
+
+@pytest.mark.parametrize("name", ["naive", "prime", "batch", "dapo"])
+def test_a_built_in_manager_is_spared_the_prompts_and_its_subclass_is_not(tokenizer, name, monkeypatch):
+    def length(solution_str=None, solution_strs=None, **_):
+        return len(solution_str) if solution_strs is None else [*map(len, solution_strs)]
+
+    built_in, shapes = get_reward_manager_cls(name), []
+    call = built_in.__call__
+    monkeypatch.setattr(
+        built_in,
+        "__call__",
+        lambda self, data, return_dict: (shapes.append(data.batch["attention_mask"].shape), call(self, data, True))[1],
+    )
+    for manager in (built_in, type("Subclass", (built_in,), {})):
+        samples = [scripted.sample("a", [([1] * 500, tokenizer.encode(text))]) for text in ("x", "xyz")]
+        Scorer(manager(tokenizer, compute_score=length), RewardConfig(), 0)._score(samples)
+        assert [sample.score for sample in samples] == [1, 3]
+    assert shapes == [(2, 3), (2, 503)]

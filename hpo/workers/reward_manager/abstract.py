@@ -16,7 +16,8 @@ class AbstractRewardManager(ABC):
 
     A class that itself sets `scope = "group"` is called on each group as it finishes, from several threads at once.
     Any other is called once a step, on the main thread. A class that itself sets `only_calls_function = True` gets
-    its scores from `compute_score` alone, so that function's checks and time limit stand in for its own.
+    its scores from `compute_score` alone, so that function's checks and time limit stand in for its own. One that
+    itself sets `reads_only_responses = True` gets `responses`, their `attention_mask`, and `prompts` of no width.
     """
 
     @abstractmethod

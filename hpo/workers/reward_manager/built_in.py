@@ -21,6 +21,7 @@ class NaiveRewardManager(AbstractRewardManager):
 
     scope = "group"
     only_calls_function = True
+    reads_only_responses = True
     argument_names: tuple[str, ...] = _ARGUMENTS
     calls_by_position = False
 
@@ -98,6 +99,7 @@ class PrimeRewardManager(NaiveRewardManager):
 
     scope = "group"
     only_calls_function = True
+    reads_only_responses = True
 
 
 @register("batch")
@@ -106,6 +108,7 @@ class BatchRewardManager(NaiveRewardManager):
 
     scope = "batch"
     only_calls_function = True
+    reads_only_responses = True
     argument_names = tuple(f"{name}s" for name in _ARGUMENTS)
 
     def __init__(

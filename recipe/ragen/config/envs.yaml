@@ -4,7 +4,7 @@ custom_envs:
     max_actions_per_traj: 10
     env_instruction: &sokoban >-
       This is Sokoban. Push every box onto a target. You push a box by walking into it, if the cell behind it is free.
-      You cannot pull a box or walk through a wall.
+      You cannot pull a box or walk through a wall. An answer looks like <answer>Right</answer>.
     env_config: {dim_x: 6, dim_y: 6, num_boxes: 1, max_steps: 100, search_depth: 300}
   LargerSokoban:
     env_type: sokoban
@@ -27,6 +27,7 @@ custom_envs:
     max_actions_per_traj: 10
     env_instruction: >-
       Cross the frozen lake to the goal without falling in a hole. The ice may be slippery, and send you to one side.
+      An answer looks like <answer>Right</answer>.
   Bandit:
     env_type: bandit
     max_actions_per_traj: 1

@@ -1,13 +1,14 @@
-# A 135M model learns to cross a small lake that does not slip, in up to three turns, on a laptop's CPU.
+# A 135M model learns to cross a small lake that does not slip, in two turns, on a laptop's CPU.
 defaults: [laptop_bandit, _self_]
 
 agent_proxy:
-  max_turn: 3
+  max_turn: 2
 
 custom_envs:
   FrozenLake:
-    max_actions_per_traj: 3
-    env_instruction: Walk to the goal.
+    max_actions_per_traj: 2
+    env_instruction: >-
+      Walk to the goal, by <answer>Left</answer>, <answer>Down</answer>, <answer>Right</answer> or <answer>Up</answer>.
     env_config: {size: 2, p: 1.0, is_slippery: false}
 
 es_manager:

@@ -8,12 +8,14 @@ from functools import partial
 from torch import Tensor
 
 from hpo.errors import EngineError
+from hpo.models.cpu_tuning import release_cpu_threads
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
 from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, engine_dtype, register_engine
 from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.batcher import Batcher
 from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
 from hpo.workers.rollout.torch_engine.kv_cache import GIB, cache_budget
+from hpo.workers.rollout.torch_engine.thin_products import use_thin_products
 from hpo.workers.rollout.torch_engine.weight_copy import WeightCopy
 
 
@@ -24,6 +26,7 @@ class TorchEngine(Engine):
         rollout = setup.config.actor_rollout_ref.rollout
         self._copy = _own_copy(setup)
         self.model = self._copy.model if self._copy else setup.actor_model
+        use_thin_products(self.model)
         self.reproducible = self.model.device.type == "cpu"
         decoder_class = SharedPrefixDecoder if is_packed(self.model) else PlainDecoder
         self.batcher = Batcher(
@@ -120,6 +123,7 @@ class TorchEngine(Engine):
                     if self._open:
                         step = self._thread.submit(self.batcher.step, self.version)
                         self._answer(await asyncio.wrap_future(step))
+            self._thread.submit(release_cpu_threads)
         except Exception as error:
             self._failure = error
             for future in self._open.values():

@@ -1,0 +1,29 @@
+"""A faster product of a few tokens with a large weight, on x86 CPUs.
+
+BLAS repacks the weight at each call, which for a few tokens takes longer than the arithmetic. Given the two operands
+the other way round, oneDNN packs the tokens and reads the weight where it lies, so no second copy of it is needed.
+"""
+
+import platform
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+_TOKENS = range(2, 65)  # Beyond these, BLAS is as fast.
+IS_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def use_thin_products(model: nn.Module) -> None:
+    """They act in inference mode alone, so a model that also trains is unchanged for that."""
+    for module in model.modules() if IS_AVAILABLE else ():
+        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def _forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
+    if not torch.is_inference_mode_enabled() or inputs.numel() // linear.in_features not in _TOKENS:
+        return nn.Linear.forward(linear, inputs)
+    tokens = inputs.reshape(-1, linear.in_features).contiguous()
+    outputs = torch.ops.mkldnn._linear_pointwise(linear.weight, tokens, None, "none", [], "").T.contiguous()
+    return (outputs if linear.bias is None else outputs.add_(linear.bias)).view(*inputs.shape[:-1], -1)
