@@ -8,16 +8,28 @@ unexport PYTHONDONTWRITEBYTECODE
 ENGINES := .venv-engines
 ENGINE_SETUP := tests/engines/environment
 
-.PHONY: demo test test-engines lint docs install
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+ENGINE_PYTEST := OMP_NUM_THREADS=1 $(ENGINE_SETUP)/offline.sh $(ENGINES)/bin/python -m pytest tests/engines
+# An engine starts on one core, so two processes that each keep to their own take about half the time.
+ONE_HALF := vllm and not medea
+
+.PHONY: demo test test-slow test-engines test-engines-slow lint docs install install-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m hpo.trainer.main_ppo --config-name quickstart
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow --ignore tests/engines
 
 test-engines: $(ENGINES)/.installed
-	OMP_NUM_THREADS=1 $(ENGINE_SETUP)/offline.sh $(ENGINES)/bin/python -m pytest tests/engines
+	$(ENGINE_PYTEST) -m 'not slow' -k '$(ONE_HALF)' & first=$$!; \
+	$(ENGINE_PYTEST) -m 'not slow' -k 'not ($(ONE_HALF))'; second=$$?; wait $$first && exit $$second
+
+test-engines-slow: $(ENGINES)/.installed
+	$(ENGINE_PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,6 +41,8 @@ docs: $(VENV)/.installed
 	$(BIN)/python -m hpo.config.key_reference > docs/keys.md
 
 install: $(VENV)/.installed-dev
+
+install-engines: $(ENGINES)/.installed
 
 $(ENGINES)/.built: $(wildcard $(ENGINE_SETUP)/*.*)
 	PYTHON=$(PYTHON) $(ENGINE_SETUP)/setup.sh $(ENGINES)

@@ -12,6 +12,8 @@ from tests.support.engines import SMALL_ENGINE, WIDE_HEADS
 from tests.support.plain import needs_gpu
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, is_running, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def settings(external, model_folder):

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import httpx
 import psutil
+import pytest
 
 from recipe.longrl import judge
 from recipe.longrl import make_data as longrl_data
@@ -77,6 +78,7 @@ def test_openrlhf_through_ray_job_submit_with_ring_attention_and_vllm_apart(toke
     assert list(out.glob("runs/events*"))
 
 
+@pytest.mark.slow
 def test_the_judge_on_vllms_openai_server(tokenizer, tmp_path, monkeypatch):
     require("vllm")
     chats = {

@@ -249,6 +249,7 @@ def test_generated_questions_are_answered_by_their_evidence(tmp_path):
         make_data.main([str(tmp_path), "--seed=1"])
 
 
+@pytest.mark.slow
 def test_a_step_on_a_16k_prompt_runs_it_once_in_little_memory(job):
     make_data.main([str(job.folder / "long"), "--chunks=64", "--words=50", "--train=1"])
     settings = [f"data.train_files={job.folder}/long/train.jsonl", "data.train_batch_size=1", "data.truncation=left"]

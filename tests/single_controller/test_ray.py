@@ -143,6 +143,7 @@ def test_a_private_cluster_lacks_the_process_that_probes_cloud_metadata(cluster)
     assert not any("dashboard/dashboard.py" in command for command in commands)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs_on_a_private_cluster():
     example = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/scaling.md").read_text(), re.S)[1]
     use = "import hpo, torch; print(group.double(hpo.DataProto.from_dict({'x': torch.arange(3)})).batch['x'].tolist())"

@@ -147,6 +147,7 @@ def test_one_worker_interleaves_and_a_resume_neither_skips_nor_repeats_a_prompt(
     assert trained_prompts(job.folder, 6) == list(range(12))
 
 
+@pytest.mark.slow
 def test_dapos_filter_an_agent_and_a_pool_of_its_own_work_together(job, cluster):
     dapo = [
         "algorithm.filter_groups.enable=true",

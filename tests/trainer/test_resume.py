@@ -55,6 +55,7 @@ def test_resuming_after_any_step_gives_the_unbroken_run(job, model_folder, setti
         assert job.has_same_weights("run", f"from{step}")
 
 
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_save_then_resume(job):
     stalls = job.write(
         "stall.py",

@@ -14,7 +14,7 @@ from hpo.config.layout import resolve_layout
 from hpo.errors import EngineError
 from hpo.models.loading import load_model
 from hpo.workers.rollout import EngineSetup, GenerationRequest, SamplingParams, StopReason, TorchEngine
-from hpo.workers.rollout.torch_engine import decode_attention, kv_cache
+from hpo.workers.rollout.torch_engine import decode_attention, kv_cache, thin_products
 from hpo.workers.rollout.torch_engine.sampling import gumbel_max, truncate
 from tests.support import tiny
 from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative_error
@@ -123,6 +123,23 @@ def test_large_scores_are_not_rounded_to_bfloat16(device):
     got, _ = decode_attention.attend_by_products(*(x.to(device) for x in (q, k, v, torch.zeros(1))), 0.125)
     want = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.125)
     assert relative_error(got.cpu(), want) < 0.005
+
+
+@pytest.mark.skipif(not thin_products.IS_AVAILABLE, reason="needs oneDNN on x86")
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias):
+    linear = torch.nn.Linear(24, 40, bias=bias)
+    thin_products.use_thin_products(linear)
+    for mode, tokens, is_thin in [
+        (torch.inference_mode, 5, True),
+        (torch.inference_mode, 99, False),
+        (torch.no_grad, 5, False),
+    ]:
+        inputs = torch.randn(1, 24, tokens, generator=torch.Generator().manual_seed(0)).mT
+        with mode(), torch.profiler.profile(acc_events=True) as profile:
+            outputs = linear(inputs)
+        torch.testing.assert_close(outputs, torch.nn.functional.linear(inputs, linear.weight, linear.bias).detach())
+        assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == is_thin
 
 
 def test_greedy_equals_transformers(make_engine, model_folder):

@@ -25,4 +25,3 @@ es_manager:
 
 trainer:
   experiment_name: laptop_frozen_lake
-  total_training_steps: 15

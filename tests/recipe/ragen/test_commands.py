@@ -117,6 +117,7 @@ def test_webshop(run):
     assert {"train/WebShop/end_of_page", "train/WebShop/traj_sum/success_purchase"} <= last.keys()
 
 
+@pytest.mark.slow
 def test_evaluation_builds_no_actor_and_is_the_same_on_two_workers(run, capsys, cluster, monkeypatch, tmp_path):
     monkeypatch.setattr("hpo.trainer.assembly.ActorWorker", None)
     (one,) = run(f"trainer.validation_data_dir={tmp_path}", entry=evaluate)
