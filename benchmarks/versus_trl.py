@@ -22,7 +22,10 @@ from pathlib import Path
 import psutil
 from workloads import MODEL, PROMPTS, RESULT, SAMPLES, TARGET_REWARD, WORKLOADS, Workload
 
-HPO_SETTINGS = ["actor_rollout_ref.model.enable_gradient_checkpointing=false"]
+HPO_SETTINGS = [
+    "actor_rollout_ref.model.enable_gradient_checkpointing=false",
+    "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1100",
+]
 TRL_UNTUNED = ["gradient_checkpointing=false", "per_device_train_batch_size=16"]
 _CONTINUOUS = [
     "use_transformers_continuous_batching=true",
