@@ -9,7 +9,11 @@ from recipe.ragen.settings import new_game, read_settings, read_tag
 from tests.support.recipes import fitted_model
 
 PROXY = "agent_proxy"
-GENERATED_SHOP = "custom_envs.WebShop.env_config.dataset=generated"
+SHOPPING = [
+    "custom_envs.WebShop.env_config.dataset=generated",
+    f"{PROXY}.max_actions_per_turn=3",
+    f"{PROXY}.enable_think=false",
+]
 
 
 def groups(split, size, **counts):
@@ -18,15 +22,30 @@ def groups(split, size, **counts):
     return [f"{name}.env_groups={sum(counts.values())}", f"{name}.group_size={size}", *mix]
 
 
+def settings_of(*overrides):
+    return read_settings(load_ragen_config(overrides).actor_rollout_ref.rollout.agent.kwargs)
+
+
+def fitted_shopper(tokenizer, folder):
+    """For the first training problem, it finds the product, and buys it half of the time."""
+    settings = settings_of(*SHOPPING)
+    tag = read_tag(settings, "WebShop")
+    match = Match(new_game("WebShop", tag), tag.max_actions_per_traj, settings.seed.train, validation=False)
+    prompt, product = Prompter(settings.agent_proxy, tag).messages(match, []), match.game.goal.product
+    found = f"<answer>search[{product.title}]||click[{product.asin}]"
+    rows = [{"prompt": prompt, "demonstration": f"{found}{end}</answer>"} for end in ("", "||click[buy now]")]
+    return fitted_model(tokenizer, rows, folder, 150)
+
+
 def fitted_player(tokenizer, folder):
-    """It answers in the format, with an action of any game."""
-    settings = read_settings(load_ragen_config([GENERATED_SHOP]).actor_rollout_ref.rollout.agent.kwargs)
+    """It answers in the format, with Up or with an action that no game knows."""
+    settings = settings_of()
     draw, rows = random.Random(0), []
     for seed in range(60):
         tag = read_tag(settings, name := draw.choice(["SimpleSokoban", "FrozenLake", "Bandit"]))
         settings.agent_proxy.enable_think = thinks = seed % 3 > 0
         match = Match(new_game(name, tag), 10, seed, validation=False)
-        actions = draw.choices(["Up", "Left", "Dragon", "search[a]"], k=draw.randint(1, 2))
+        actions = draw.choices(["Up", "Q"], k=draw.randint(1, 2))
         replies = [f"{'<think>k</think>' * thinks}<answer>{action}</answer>" for action in actions]
         for _ in replies[1:]:
             match.play([])

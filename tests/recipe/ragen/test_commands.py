@@ -3,13 +3,14 @@
 import os
 import re
 import shlex
+from statistics import fmean, stdev
 
 import pytest
 
 from hpo.errors import ConfigError
 from recipe.ragen import evaluate, main
 from recipe.ragen.loading import load_ragen_config
-from tests.support.ragen import GENERATED_SHOP, PROXY, fitted_player, groups
+from tests.support.ragen import PROXY, SHOPPING, fitted_player, fitted_shopper, groups
 from tests.support.runs import ACTOR, REPOSITORY, ROLLOUT, read_jsonl, without_timing
 
 GRPO = ["algorithm.adv_estimator=grpo", f"{PROXY}.reward_normalization.method=mean_std"]
@@ -69,17 +70,18 @@ def test_grpo_with_a_kl_loss(run):
 def test_the_filter_ranks_raw_scores_and_the_metrics_cover_all_groups(run, tmp_path):
     def first_step(*overrides, name):
         settings = [*GRPO, *groups("train", 8, Bandit=8), f"trainer.rollout_data_dir={tmp_path / name}"]
-        settings += ["trainer.total_training_steps=1", "es_manager.format_penalty=-0.1", *overrides]
+        settings += ["trainer.total_training_steps=1", f"{PROXY}.max_turn=1", *overrides]
+        settings += ["es_manager.format_penalty=-0.1", "custom_envs.Bandit.env_config.hi_arm_name=Up"]
         return run(*settings, preset="_1_bandit", tag="Bandit", name=name)[1], read_jsonl(tmp_path / name / "1.jsonl")
 
-    (whole, everything), (part, kept) = (
-        first_step(name="all"),
-        first_step(f"{ROLLOUT}.rollout_filter_ratio=0.25", name="top"),
-    )
-    assert (len(everything), len(kept)) == (64, 16) and all(sample in everything for sample in kept)
+    whole, raw = first_step(f"{PROXY}.reward_normalization.method=identity", name="all")
+    part, kept = first_step(f"{ROLLOUT}.rollout_filter_ratio=0.25", name="top")
+    spreads = {each["uid"]: stdev(other["score"] for other in raw if other["uid"] == each["uid"]) for each in raw}
+    largest = sorted(spreads.values())[-2:]
+    assert sorted(spreads[each["uid"]] for each in kept[::8]) == pytest.approx(largest) and len(kept) == 16
+    assert part["rollout/chosen_in_group_std"] == pytest.approx(fmean(largest))
+    assert part["rollout/in_group_std"] == pytest.approx(fmean(spreads.values())) != fmean(largest)
     assert part["train/Bandit/success"] == whole["train/Bandit/success"] > 0
-    # Normalised, every varied group would have a deviation of 1.
-    assert 0.6 > part["rollout/chosen_in_group_std"] > 2 * part["rollout/in_group_std"] > 0
 
 
 def test_without_thinking_and_validated_on_other_games(run):
@@ -111,10 +113,12 @@ def test_an_option_changes_the_gradient(run, base, change):
     assert changed["actor/grad_norm"] != pytest.approx(plain["actor/grad_norm"], rel=1e-3)
 
 
-def test_webshop(run):
-    last = run(GENERATED_SHOP, "trainer.total_training_steps=1", preset="webshop_3b_train", tag="WebShop")[-1]
-    assert last["train/WebShop/num_actions"] > 0
-    assert {"train/WebShop/end_of_page", "train/WebShop/traj_sum/success_purchase"} <= last.keys()
+def test_webshop(run, tokenizer, tmp_path):
+    shopper = [f"model_path={fitted_shopper(tokenizer, tmp_path)}", *SHOPPING, f"{ROLLOUT}.response_length=160"]
+    sizes = [*groups("train", 12, WebShop=1), f"{PROXY}.max_turn=1", "trainer.total_training_steps=1"]
+    last = run(*shopper, *sizes, preset="webshop_3b_train", tag="WebShop")[-1]
+    assert 0 < last["train/WebShop/traj_sum/reward"] <= last["train/WebShop/traj_sum/success_purchase"] < 1
+    assert last["train/WebShop/end_of_page"] == 0
 
 
 @pytest.mark.slow
