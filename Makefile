@@ -10,8 +10,6 @@ ENGINE_SETUP := tests/engines/environment
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 ENGINE_PYTEST := OMP_NUM_THREADS=1 $(ENGINE_SETUP)/offline.sh $(ENGINES)/bin/python -m pytest tests/engines
-# An engine starts on one core, so two processes that each keep to their own take about half the time.
-ONE_HALF := vllm and not medea
 
 .PHONY: demo test test-slow test-engines test-engines-slow lint docs install install-engines
 
@@ -24,9 +22,10 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow --ignore tests/engines
 
+# An engine starts on one core, so each has a process of its own.
 test-engines: $(ENGINES)/.installed
-	$(ENGINE_PYTEST) -m 'not slow' -k '$(ONE_HALF)' & first=$$!; \
-	$(ENGINE_PYTEST) -m 'not slow' -k 'not ($(ONE_HALF))'; second=$$?; wait $$first && exit $$second
+	$(ENGINE_PYTEST) -m 'not slow' -k vllm & first=$$!; \
+	$(ENGINE_PYTEST) -m 'not slow' -k 'not vllm'; second=$$?; wait $$first && exit $$second
 
 test-engines-slow: $(ENGINES)/.installed
 	$(ENGINE_PYTEST) -m slow

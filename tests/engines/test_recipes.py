@@ -30,6 +30,7 @@ def run_scaled_down(recipe, tokenizer, folder, steps, *sizes):
     return metrics[-1]
 
 
+@pytest.mark.slow
 def test_longrl_with_ulysses_dynamic_batches_the_filter_and_sglang(tokenizer, tmp_path):
     require("sglang")
     longrl_data.main([str(tmp_path), "--chunks=2", "--words=1", "--hops=1", "--train=64", "--val=2"])
@@ -48,6 +49,7 @@ def test_medea_with_the_kl_loss_and_vllm(tokenizer, tmp_path, model_folder):
     assert last["actor/kl_loss"] > 0 and last["reward/sim_score/max"] > 0
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_openrlhf_through_ray_job_submit_with_ring_attention_and_vllm_apart(tokenizer, tmp_path):
     require("vllm")

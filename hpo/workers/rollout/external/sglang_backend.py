@@ -19,6 +19,7 @@ from hpo.workers.rollout.external.launch import SGLANG_HOOKS, Launch
 from hpo.workers.rollout.external.transport import DEVICE_ARGUMENT, CudaHandles, SharedFile, Shipment
 
 _WORTH_PRIMING = 64  # Tokens. Below this, waiting for one more pass costs more than prefilling for each sample.
+_IDLE_SECONDS = 60
 
 
 async def start(launch: Launch) -> Backend:
@@ -119,7 +120,12 @@ class SGLangBackend(Backend):
         for name in names:
             self._manager.abort_request(name)
 
+    async def _flush_when_idle(self) -> None:
+        """Its scheduler answers a request just before it lets go of it, and until then refuses to free memory."""
+        _checked("flush its prefix cache", await self._manager.flush_cache(timeout_s=_IDLE_SECONDS))
+
     async def sleep(self) -> None:
+        await self._flush_when_idle()
         request = io_struct.ReleaseMemoryOccupationReqInput(tags=["kv_cache", "weights"])
         await self._manager.release_memory_occupation(request, None)
 
@@ -153,7 +159,7 @@ class SGLangBackend(Backend):
 
     async def end_update(self) -> None:
         _checked("end a weight update", await self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
-        _checked("flush its prefix cache", await self._manager.flush_cache())
+        await self._flush_when_idle()
 
     async def run_on_model(self, function: str) -> list[Any]:
         await self.begin_update()
