@@ -10,7 +10,7 @@ from statistics import fmean
 
 import yaml
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import PROMPTS, SAMPLES, TARGET_REWARD, WORKLOADS, read_options, report
 
@@ -44,7 +44,12 @@ def main() -> None:
     options = read_options(__doc__)
     if work := WORKLOADS.get(options.workload):
         rows, samples = [{"prompt": text, "label": ""} for text in work.texts()], PROMPTS * SAMPLES
-        settings = {"max_completion_length": work.response, "generation_kwargs": {"eos_token_id": -1}}
+        # Each way to generate ignores one of these.
+        never_ends = {
+            "eos_token_id": -1,
+            "suppress_tokens": [AutoTokenizer.from_pretrained(options.model).eos_token_id],
+        }
+        settings = {"max_completion_length": work.response, "generation_kwargs": never_ends}
     else:
         sums = generated_rows("addition/train")
         rows, samples = [{"prompt": row["prompt"], "label": row["reward_model"]["ground_truth"]} for row in sums], 32

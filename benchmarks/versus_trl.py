@@ -31,7 +31,7 @@ _CONTINUOUS = [
     "use_transformers_continuous_batching=true",
     "transformers_continuous_batching_config={page_size: 32, num_blocks: 512, max_batch_tokens: 1024}",
 ]
-# The fastest that were found for each, among both ways to generate and several sizes of a micro-batch.
+# Micro-batches of about the size of hpo's, and continuous batching where it can share a long prompt.
 TRL_TUNED = {
     "balanced": ["per_device_train_batch_size=4"],
     "long-prompt": ["per_device_train_batch_size=1", *_CONTINUOUS],
