@@ -125,6 +125,9 @@ class TrainerConfig(Section):
     n_gpus_per_node: int | None = key(None, "Workers a machine. Null is all GPUs, or 1 on CPU", at_least=1)
     placement_timeout: float = key(20.0, "Seconds to wait for a Ray cluster to have room for the job", above=0)
     max_restarts: int = key(0, "Times to go on from the latest checkpoint after a worker fails", at_least=0)
+    max_skipped_updates: int = key(
+        5, "Stop after this many updates in a row were skipped for a non-finite gradient", at_least=1
+    )
     total_epochs: int = key(30, "Passes over the data", at_least=1)
     total_training_steps: int | None = key(None, "Stop after this step, if the epochs last that long", at_least=1)
     critic_warmup: int = key(0, "The first step that updates the actor", at_least=0)
