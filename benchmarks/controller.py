@@ -13,6 +13,7 @@ from multiprocessing import get_context
 from unittest.mock import Mock
 
 import numpy as np
+from workloads import peak_bytes
 
 from hpo import DataProto
 from hpo.agents import Generation, Prompt, StopReason
@@ -76,8 +77,8 @@ class Tokenizer:
         return "a" * len(ids)
 
 
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def own_peak() -> int:
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def one_step(samples: int, prompt: int, response: int, overrides: list[str]) -> str:
@@ -85,7 +86,7 @@ def one_step(samples: int, prompt: int, response: int, overrides: list[str]) -> 
     sizes = [f"data.train_batch_size={groups}", f"actor_rollout_ref.rollout.n={GROUP}", "trainer.device=cpu"]
     sizes += [f"data.max_prompt_length={prompt}", f"data.max_response_length={response}"]
     sizes.append(f"actor_rollout_ref.actor.ppo_max_token_len_per_gpu={2 * (prompt + response)}")
-    config, before = load_config([*sizes, "algorithm.adv_estimator=grpo", *overrides]), peak_bytes()
+    config, before = load_config([*sizes, "algorithm.adv_estimator=grpo", *overrides]), own_peak()
     data = [Prompt(np.full(prompt, row), {"data_source": "none"}, f"row {row}") for row in range(groups)]
     scorer = Scorer(NaiveRewardManager(Tokenizer(), compute_score=lambda **_: random.random()), config.reward_model, 0)
     wanted = {
@@ -101,7 +102,7 @@ def one_step(samples: int, prompt: int, response: int, overrides: list[str]) -> 
     tokens = groups * (prompt + GROUP * metrics["response_length/mean"])
     return (
         f"{groups * GROUP:,} samples, prompts of {prompt:,}, responses of up to {metrics['response_length/max']:,.0f}: "
-        f"{tokens / 1e6:.2f} M real tokens, {metrics['timing_s/total']:.2f} s, {(peak_bytes() - before) / 1e6:,.0f} MB"
+        f"{tokens / 1e6:.2f} M real tokens, {metrics['timing_s/total']:.2f} s, {(own_peak() - before) / 1e6:,.0f} MB"
     )
 
 

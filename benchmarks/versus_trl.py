@@ -20,7 +20,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import psutil
-from workloads import MODEL, PROMPTS, RESULT, SAMPLES, TARGET_REWARD, WORKLOADS, Workload
+from workloads import MODEL, PROMPTS, RESULT, SAMPLES, TARGET_REWARD, WORKLOADS, Workload, peak_bytes
 
 HPO_SETTINGS = [
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
@@ -29,12 +29,12 @@ HPO_SETTINGS = [
 TRL_UNTUNED = ["gradient_checkpointing=false", "per_device_train_batch_size=16"]
 _CONTINUOUS = [
     "use_transformers_continuous_batching=true",
-    "transformers_continuous_batching_config={page_size: 32, num_blocks: 512, max_batch_tokens: 1024}",
+    "transformers_continuous_batching_config={page_size: 16, num_blocks: 512, max_batch_tokens: 512}",
 ]
-# Micro-batches of about the size of hpo's, and continuous batching where it can share a long prompt.
+# The fastest tried, among micro-batches of 1 to 16 rows, plain generation, a static cache and continuous batching.
 TRL_TUNED = {
     "balanced": ["per_device_train_batch_size=4"],
-    "long-prompt": ["per_device_train_batch_size=1", *_CONTINUOUS],
+    "long-prompt": ["per_device_train_batch_size=2", *_CONTINUOUS],
     "long-response": ["per_device_train_batch_size=2"],
     "quickstart": ["per_device_train_batch_size=16"],
 }
@@ -69,7 +69,7 @@ def run(library: str, workload: str, settings: list[str], steps: int = 2) -> Run
     rows = json.loads(output.rpartition(RESULT)[2].splitlines()[0])
     if workload in WORKLOADS and rows[-1]["response"] != WORKLOADS[workload].response:
         raise SystemExit(f"{library} sampled {rows[-1]['response']} tokens a response, so its work was not the same.")
-    return Run(rows, ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024) + children)
+    return Run(rows, peak_bytes(ended[2]) + children)
 
 
 def least_flops(work: Workload) -> float:
@@ -92,12 +92,15 @@ def matmul_rate() -> float:
     return max(peak_flop_rate.__wrapped__(torch.device("cpu"), torch.float32) for _ in range(5))
 
 
-def compare_steps(name: str, untuned: bool, rate: float) -> None:
+def compare_steps(name: str, untuned: bool) -> None:
     workload = "balanced" if name == "defaults" else name
     work = WORKLOADS[workload]
-    ours, floor = run("hpo", workload, HPO_SETTINGS * (name != "defaults")), least_flops(work) / rate
+    before, ours = matmul_rate(), run("hpo", workload, HPO_SETTINGS * (name != "defaults"))
+    rate = max(before, matmul_rate())  # Around the run, since a shared host's speed drifts.
+    floor = least_flops(work) / rate
     print(f"\n{name}: {PROMPTS} prompts x {SAMPLES} samples, {work.prompt} + {work.response} tokens")
-    print(f"  hpo: {ours}. The floor is {floor:.1f} s, or {floor / ours.steps[-1]['seconds']:.0%} of that", flush=True)
+    print(f"  hpo: {ours}")
+    print(f"    The floor at {rate / 1e9:.0f} GFLOP/s is {floor:.1f} s, or {floor / ours.steps[-1]['seconds']:.0%}")
     rivals = [[]] if name == "defaults" else [[TRL_UNTUNED[0], *TRL_TUNED[name]], *[TRL_UNTUNED] * untuned]
     for settings in rivals:
         theirs = run("trl", workload, settings)
@@ -125,7 +128,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.parts) - set(everything):
         parser.error(f"no such part: {', '.join(unknown)}")
-    rate = matmul_rate()
-    print(*(f"{name} {version(name)}," for name in ("torch", "transformers", "trl")), f"{rate / 1e9:.0f} GFLOP/s")
+    print(*(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")), sep=", ")
     for part in options.parts:
-        compare_learning() if part == "quickstart" else compare_steps(part, options.untuned, rate)
+        compare_learning() if part == "quickstart" else compare_steps(part, options.untuned)

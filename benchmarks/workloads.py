@@ -3,6 +3,8 @@
 import argparse
 import json
 import random
+import resource
+import sys
 from dataclasses import dataclass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,3 +40,7 @@ def read_options(description: str) -> argparse.Namespace:
 def report(steps: list[dict[str, float]]) -> None:
     """Each step has `seconds`, of which `generation`, and its mean `reward` and `response` length."""
     print(RESULT + json.dumps(steps), flush=True)
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -3,7 +3,14 @@
 import runpy
 import sys
 
+import pytest
+
 from tests.support.runs import REPOSITORY
+
+
+@pytest.fixture(autouse=True)
+def _as_scripts(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
 
 
 def load(name):

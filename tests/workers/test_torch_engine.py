@@ -125,7 +125,7 @@ def test_large_scores_are_not_rounded_to_bfloat16(device):
     assert relative_error(got.cpu(), want) < 0.005
 
 
-@pytest.mark.skipif(not thin_products.IS_AVAILABLE, reason="needs oneDNN on x86")
+@pytest.mark.skipif(not thin_products.IS_AVAILABLE, reason="needs MKL on x86")
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias):
     linear = torch.nn.Linear(24, 40, bias=bias)
@@ -139,7 +139,7 @@ def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias):
         with mode(), torch.profiler.profile(acc_events=True) as profile:
             outputs = linear(inputs)
         torch.testing.assert_close(outputs, torch.nn.functional.linear(inputs, linear.weight, linear.bias).detach())
-        assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == is_thin
+        assert any(event.name == "aten::linear" for event in profile.events()) != is_thin
 
 
 def test_greedy_equals_transformers(make_engine, model_folder):

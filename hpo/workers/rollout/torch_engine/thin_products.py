@@ -1,7 +1,7 @@
 """A faster product of a few tokens with a large weight, on x86 CPUs.
 
-BLAS repacks the weight at each call, which for a few tokens takes longer than the arithmetic. Given the two operands
-the other way round, oneDNN packs the tokens and reads the weight where it lies, so no second copy of it is needed.
+As `nn.Linear` calls it, MKL takes longer to repack the weight than to multiply. With the two operands the other way
+round, the same product is much faster, and needs no second copy of the weight.
 """
 
 import platform
@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-_TOKENS = range(2, 65)  # Beyond these, BLAS is as fast.
-IS_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_TOKENS = range(2, 65)  # Beyond these, the plain order is as fast.
+IS_AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkl.is_available()
 
 
 def use_thin_products(model: nn.Module) -> None:
@@ -24,6 +24,5 @@ def use_thin_products(model: nn.Module) -> None:
 def _forward(linear: nn.Linear, inputs: Tensor) -> Tensor:
     if not torch.is_inference_mode_enabled() or inputs.numel() // linear.in_features not in _TOKENS:
         return nn.Linear.forward(linear, inputs)
-    tokens = inputs.reshape(-1, linear.in_features).contiguous()
-    outputs = torch.ops.mkldnn._linear_pointwise(linear.weight, tokens, None, "none", [], "").T.contiguous()
+    outputs = torch.mm(linear.weight, inputs.reshape(-1, linear.in_features).T).T.contiguous()
     return (outputs if linear.bias is None else outputs.add_(linear.bias)).view(*inputs.shape[:-1], -1)
