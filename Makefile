@@ -11,7 +11,7 @@ ENGINE_SETUP := tests/engines/environment
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 ENGINE_PYTEST := OMP_NUM_THREADS=1 $(ENGINE_SETUP)/offline.sh $(ENGINES)/bin/python -m pytest tests/engines
 
-.PHONY: demo test test-slow test-engines test-engines-slow lint docs install install-engines
+.PHONY: demo test test-slow test-install test-engines test-engines-slow lint docs install install-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m hpo.trainer.main_ppo --config-name quickstart
@@ -21,6 +21,10 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow --ignore tests/engines
+
+FROM ?= wheel
+test-install:
+	PYTHON=$(PYTHON) tests/install/check.sh $(FROM)
 
 # An engine starts on one core, so each has a process of its own.
 test-engines: $(ENGINES)/.installed
