@@ -1,7 +1,9 @@
 """Errors that a user can mend. The command line prints their message alone, with no traceback."""
 
 import difflib
+import errno
 import importlib
+import signal
 import sys
 import sysconfig
 import traceback
@@ -39,6 +41,22 @@ class CheckpointError(HpoError):
     """A checkpoint could not be written or read."""
 
 
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint is missing, or no longer what was written."""
+
+
+class OutOfMemory(HpoError):
+    """An allocation failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal has asked the job to end."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """For a command's `main`."""
@@ -47,9 +65,14 @@ def exit_on_error() -> Iterator[None]:
     except HpoError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
-    except KeyboardInterrupt:
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"Error: {error}. What was saved before is intact. Make room, and run this again.", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT))
 
 
 @contextmanager

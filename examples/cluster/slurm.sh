@@ -5,6 +5,7 @@
 #
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --signal=B:TERM@600
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -18,5 +19,6 @@ for node in "${nodes[@]:1}"; do
     start_on "$node" --address "$RAY_ADDRESS" &
 done
 
-# This script runs on the first node. When it ends, Slurm ends Ray.
-python -m hpo.trainer.main_ppo trainer.nnodes="${#nodes[@]}" trainer.placement_timeout=300 "$@"
+# This script runs on the first node. When it ends, Slurm ends Ray. Ten minutes before the time limit it alone gets
+# SIGTERM, and saves while the workers are still there.
+exec python -m hpo.trainer.main_ppo trainer.nnodes="${#nodes[@]}" trainer.placement_timeout=300 "$@"

@@ -16,6 +16,7 @@ from hpo.config.model_traits import ATTENTION_CHOICES, packing_obstacle, with_ov
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError, did_you_mean
 from hpo.models import attention
+from hpo.models.out_of_memory import is_out_of_memory
 
 Head = Literal["tokens", "score", None]
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta")
@@ -28,9 +29,9 @@ def _loading(model: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     location = os.path.expanduser(str(model.path))  # noqa: PTH111 (Path would drop a leading "./")
     try:
         yield {"pretrained_model_name_or_path": location, "trust_remote_code": model.trust_remote_code}
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each have error classes of their own.
+        if is_out_of_memory(error):
+            raise
         raise ConfigError(f"Cannot load the {part} of {model.path}: {error}") from error
 
 

@@ -26,14 +26,19 @@ def _path(stem: Path, number: int, count: int) -> Path:
     return stem.with_name(f"{stem.name}{f'-{number + 1:05}-of-{count:05}' * (count > 1)}.safetensors")
 
 
-def write_shards(stem: Path, tensors: Mapping[str, Tensor], like: Tensor) -> None:
-    """Write this rank's file. `like` is a weight of the model, which tells how that is sharded."""
+def own_file(stem: Path, like: Tensor) -> Path | None:
+    """`like` is a weight of the model, which tells how that is sharded. A further copy of a shard has no file."""
     number, count = shard_place(like)
-    if isinstance(like, DTensor) and dist.get_rank() >= count:
-        return  # A further copy of the same shard.
+    return None if isinstance(like, DTensor) and dist.get_rank() >= count else _path(stem, number, count)
+
+
+def write_shards(stem: Path, tensors: Mapping[str, Tensor], like: Tensor) -> None:
+    """Write this rank's file."""
+    if (path := own_file(stem, like)) is None:
+        return
+    number, count = shard_place(like)
     own = {name: tensor for name, tensor in tensors.items() if number == 0 or isinstance(tensor, DTensor)}
     shapes = {"shapes": json.dumps({name: tensor.shape for name, tensor in tensors.items()})}
-    path = _path(stem, number, count)
     try:
         parts = {name: local(tensor.detach()).contiguous() for name, tensor in own.items()}
         save_file(parts, path, shapes if number == 0 and count > 1 else None)

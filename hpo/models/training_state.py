@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpo.checksums import file_checksum
 from hpo.errors import CheckpointError
 from hpo.models.loading import stored_tensors
 from hpo.models.lora import adapter_scales, has_adapter
-from hpo.models.shard_files import open_shards, write_shards
+from hpo.models.shard_files import open_shards, own_file, write_shards
 from hpo.models.token_models import TokenModel
 
 _SCALES_FILE = "lora_scales.json"
@@ -41,6 +42,12 @@ class TrainingState:
                 for part, tensor in self.optimizer.state.get(weight, {}).items()
             }
             write_shards(folder / "optimizer", state, like)
+
+    def checksums(self, folder: Path, contents: list[str]) -> dict[str, int]:
+        """Of the files that this rank has saved."""
+        like = next(self.module.parameters())
+        paths = (own_file(folder / part, like) for part in ("model", "optimizer") if part in contents)
+        return {path.name: file_checksum(path) for path in paths if path}
 
     def load(self, folder: Path, with_optimizer: bool) -> None:
         """The optimiser gets its moments and step counts. Its rates stay as they are configured now."""

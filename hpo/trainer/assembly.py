@@ -25,6 +25,7 @@ from hpo.tracking.logger import Metrics, RunInfo
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.checkpoints import Checkpoints, latest_in
 from hpo.trainer.collector import Collector
+from hpo.trainer.compatibility import check_origin, check_settings
 from hpo.trainer.group_filters import configured_filters
 from hpo.trainer.launcher import Launcher
 from hpo.trainer.learned_reward import LearnedReward, RewardInputs
@@ -101,8 +102,9 @@ class _Job:
         step, actor = directory.first_step, None
         if directory.resume or self._config.actor_rollout_ref.model.lora_adapter_path:
             actor = self._role("actor", ActorWorker)
-            if directory.resume:
-                actor.workers.load_state(directory.resume.folder / "actor", with_optimizer=False)
+            if resume := directory.resume:
+                actor.workers.load_state(resume.folder / "actor", with_optimizer=False)
+                check_origin(resume.folder, resume.state, self._config, "actor", actor.workers.origin())
         rollout = self._rollout(actor, self._rules)
         if actor:
             self._give_weights(rollout, actor, step)
@@ -133,8 +135,8 @@ class _Job:
         report = self._reporter(directory, total_steps)
         self.owns_directory = True
         parts = (rollout, collector, learner, validator, state, report, self._profiling)
-        with self._launcher.watching():
-            metrics = Trainer(config, *parts, self._layout.workers, directory.first_step).fit()
+        with self._launcher.watching(), rollout.stop.listening():
+            metrics = Trainer(config, *parts, self._layout.workers, directory.first_step).fit(directory.logged())
             if config.trainer.export_final:
                 print(f"The trained model is in {state.export_final()}")
         return metrics
@@ -177,9 +179,13 @@ class _Job:
 
     def _directory(self) -> RunDirectory:
         directory = self._resources.enter_context(open_run_directory(self._config))
-        if directory.resume:
-            action = "Validating the weights of" if self._config.trainer.val_only else "Resuming from"
-            print(f"{action} {directory.resume.folder}. To use model.path's, set trainer.resume_mode=disable.")
+        if resume := directory.resume:
+            val_only = self._config.trainer.val_only
+            changes = [] if val_only else check_settings(resume.folder, resume.state, self._config)
+            action = "Validating the weights of" if val_only else "Resuming from"
+            print(f"{action} {resume.folder}. To use model.path's, set trainer.resume_mode=disable.")
+            if changes:
+                print(f"Changed since it was saved: {', '.join(changes)}.")
         return directory
 
     @cached_property

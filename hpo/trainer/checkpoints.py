@@ -6,15 +6,16 @@ last. So wherever a run is killed, the tracker names a checkpoint that loads.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hpo import atomic
+from hpo.checksums import first_damage
 from hpo.config.schema import TrainerConfig
-from hpo.errors import CheckpointError
+from hpo.errors import CheckpointError, DamagedCheckpoint
 
 FORMAT_VERSION = 1
 _TRACKER_FILE, _STATE_FILE = "latest_checkpointed_iteration.txt", "trainer.json"
@@ -30,6 +31,10 @@ class TrainerState:
     collector: dict[str, Any]
     kl_coef: float
     metrics: dict[str, float]  # The step's own, in case the run died before it logged them.
+    # A checkpoint may lack these, and is then not checked against them.
+    checksums: dict[str, int] = field(default_factory=dict)  # Of the tensors' files, by their paths in the folder.
+    origins: dict[str, dict[str, int]] = field(default_factory=dict)  # By role.
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 class Checkpoints:
@@ -49,10 +54,10 @@ class Checkpoints:
             with atomic.write_folder(self.path(step)) as folder:
                 yield folder
             self.mark_latest(step)
-        except OSError as error:
-            raise CheckpointError(
-                f"Cannot write {self.path(step)}: {error}. Earlier checkpoints are intact."
-            ) from error
+        except (OSError, CheckpointError) as error:
+            latest = latest_in(self.folder)
+            left = f"{latest} is intact, and the run can resume from it." if latest else "The run has no earlier one."
+            raise CheckpointError(f"The checkpoint of step {step} was not saved. {error}\n{left}") from error
         self.prune(step)
 
     def mark_latest(self, step: int | None) -> None:
@@ -65,9 +70,12 @@ class Checkpoints:
         """Later steps are from a run that was rewound or replaced, and are not this run's to remove."""
         if (keep := self._config.max_actor_ckpt_to_keep) is None:
             return
-        found = (re.fullmatch(r"global_step_(0|[1-9][0-9]*)", path.name) for path in self.folder.iterdir())
-        for step in sorted(int(match[1]) for match in found if match and int(match[1]) <= latest)[:-keep]:
+        for step in [step for step in self.steps() if step <= latest][:-keep]:
             atomic.remove_folder(self.path(step))
+
+    def steps(self) -> list[int]:
+        found = (re.fullmatch(r"global_step_(0|[1-9][0-9]*)", path.name) for path in self.folder.iterdir())
+        return sorted(int(match[1]) for match in found if match)
 
     def path(self, step: int) -> Path:
         return self.folder / f"global_step_{step}"
@@ -79,7 +87,7 @@ def latest_in(run_directory: Path) -> Path | None:
         return None
     step = tracker.read_text(errors="replace").strip()
     if not step.isdecimal():
-        raise CheckpointError(f"{tracker} should hold a step number, and holds {step!r:.40}.")
+        raise DamagedCheckpoint(f"{tracker} should hold a step number, and holds {step!r:.40}.")
     return run_directory / f"global_step_{int(step)}"
 
 
@@ -90,10 +98,15 @@ def write_state(folder: Path, state: TrainerState) -> None:
 def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
     path = folder / _STATE_FILE
     if not path.is_file():
+        if any(folder.glob("actor/model_world_size_*_rank_*.pt")) or (folder / "actor" / "dist_ckpt").is_dir():
+            raise CheckpointError(
+                f"Cannot {purpose} {folder}: it is one of verl's own checkpoints, which hpo does not read. Merge it "
+                "with `python -m verl.model_merger`, and start in a new directory with the result as model.path."
+            )
         reason = (
             f"it has no {_STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"
         )
-        raise CheckpointError(f"Cannot {purpose} {folder}: {reason}.")
+        raise DamagedCheckpoint(f"Cannot {purpose} {folder}: {reason}.")
     try:
         stored = json.loads(path.read_text())
         if (version := stored.pop("format_version")) != FORMAT_VERSION:
@@ -102,4 +115,11 @@ def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
             )
         return TrainerState(**stored)
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged: {error!r}") from error
+        raise DamagedCheckpoint(f"{path} is damaged: {error!r}") from error
+
+
+def check_files(folder: Path, state: TrainerState, parts: Collection[str]) -> None:
+    """`parts` are model, optimizer or both. Users delete the files of the one that they no longer need."""
+    wanted = {name: checksum for name, checksum in state.checksums.items() if Path(name).name.startswith(tuple(parts))}
+    if damage := first_damage(folder, wanted):
+        raise DamagedCheckpoint(f"{folder} is damaged: {damage}.")

@@ -14,8 +14,9 @@ from hpo.errors import CheckpointError, ConfigError
 from hpo.models.exporting import DESCRIPTION_FOLDER, export_model
 from hpo.models.loading import load_model, load_model_config
 from hpo.models.lora import ADAPTER_FOLDER, add_adapter, merged_weights
+from hpo.models.origin import origin_of, origins_differ
 from hpo.models.shard_files import open_shards
-from hpo.trainer.checkpoints import latest_in, read_state
+from hpo.trainer.checkpoints import check_files, latest_in, read_state
 
 
 def export_checkpoint(
@@ -28,10 +29,12 @@ def export_checkpoint(
     """Export a `global_step_N` folder, its `actor` folder, or a run directory's latest. Returns the one it was."""
     checkpoint = latest_in(checkpoint) or (checkpoint.parent if checkpoint.name == "actor" else checkpoint)
     actor = checkpoint / "actor"
-    if "model" not in read_state(checkpoint, "export").contents:
+    state = read_state(checkpoint, "export")
+    if "model" not in state.contents:
         raise CheckpointError(f"Cannot export {checkpoint}: its save_contents had no model.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CheckpointError(f"{out} exists and is not an empty folder.")
+    check_files(checkpoint, state, ["model"])
     adapter, source = actor / ADAPTER_FOLDER, ModelConfig(str(actor / DESCRIPTION_FOLDER), trust_remote_code)
     if (adapter_only or base_model) and not adapter.is_dir():
         raise CheckpointError(f"{checkpoint} was not trained with LoRA, so it has no adapter and no base model.")
@@ -40,7 +43,7 @@ def export_checkpoint(
             if adapter_only:
                 shutil.copytree(adapter, folder, dirs_exist_ok=True)
             elif adapter.is_dir():
-                export_model(source, _merged(source, adapter, base_model), folder)
+                export_model(source, _merged(source, adapter, base_model, state.origins.get("actor", {})), folder)
             else:
                 with open_shards(actor / "model") as files:
                     weights = {name.removeprefix("model."): files.read(name) for name in files.shapes}
@@ -50,12 +53,14 @@ def export_checkpoint(
     return checkpoint
 
 
-def _merged(source: ModelConfig, adapter: Path, base_model: str | None) -> dict[str, Any]:
+def _merged(source: ModelConfig, adapter: Path, base_model: str | None, origin: dict[str, int]) -> dict[str, Any]:
     path = base_model or json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
     base = ModelConfig(path, source.trust_remote_code, lora_adapter_path=str(adapter))
     try:
         model = load_model(base, load_model_config(source).dtype or torch.float32)
     except ConfigError as error:
         raise ConfigError(f"{error}\nIf the base model has moved, name it with --base-model.") from error
+    if origins_differ(origin, origin_of(model)):
+        raise CheckpointError(f"{path} is not the model that {adapter} was trained on. Name that with --base-model.")
     add_adapter(model, base, seed=0)
     return dict(merged_weights(model, torch.Tensor.detach))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from hpo.config.schema import Config
 from hpo.errors import HpoError
@@ -16,6 +17,7 @@ from hpo.trainer.metrics import sample_metrics, timed
 from hpo.trainer.reporter import Reporter
 from hpo.trainer.rollout import Rollout
 from hpo.trainer.run_state import RunState
+from hpo.trainer.stopping import StopRequested
 from hpo.trainer.validation import Validator
 from hpo.workers.actor import ActorWeights
 
@@ -33,25 +35,25 @@ class Trainer:
     workers: int = 1  # Of all roles.
     step: int = 0  # The steps finished, which is also the version of the weights.
 
-    def fit(self) -> Metrics:
-        """Returns the last step's metrics."""
+    def fit(self, logged: Metrics | None = None) -> Metrics:
+        """Returns the last step's metrics. `logged` are those of the step that the run resumes from."""
         if self.step == 0 and self.validator and self.config.trainer.val_before_train:
             self.report.metrics(0, self.validator.validate(0, self.report))
+        elif self.validator and logged and self._is_due(self.config.trainer.test_freq, "testing", logged):
+            self.report.metrics(self.step, self.validator.validate(self.step, self.report))  # A stop cut it short.
         metrics: Metrics = {}
         began = time.perf_counter()
-        while self.step < self.learner.total_steps:
-            trained = self._train_step()
-            if trained is None:
-                if self.step == 0:
-                    raise HpoError(
-                        "The data ran out before one batch had passed the group filter, so nothing was trained."
-                    )
-                print(f"The last epoch ended after step {self.step}.")
-                break
-            metrics = trained | {"timing_s/total": time.perf_counter() - began}
-            self._finish_step(metrics, is_last=self.step == self.learner.total_steps)
-        if metrics and self.step < self.learner.total_steps:
-            self._finish_step(metrics, is_last=True)
+        try:
+            while self.step < self.learner.total_steps and (trained := self._train_step()):
+                metrics = trained | {"timing_s/total": time.perf_counter() - began}
+                position = self.collector.state_dict()
+                self._finish_step(metrics)
+            if self.step < self.learner.total_steps:
+                self._end_early(metrics)
+        except StopRequested:
+            if metrics:
+                self._save_before_stopping(metrics, position)
+            raise
         return metrics
 
     def _train_step(self) -> Metrics | None:
@@ -81,15 +83,31 @@ class Trainer:
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self.workers
         return metrics
 
-    def _finish_step(self, metrics: Metrics, is_last: bool) -> None:
-        """Validate, save and log. What the step's metrics show to be done already is not done again."""
+    def _is_due(self, every: int, phase: str, metrics: Metrics, is_last: bool = False) -> bool:
+        """What the step's metrics show to be done already is not done again."""
+        is_its_turn = every > 0 and (is_last or self.step == self.learner.total_steps or self.step % every == 0)
+        return is_its_turn and f"timing_s/{phase}" not in metrics
 
-        def is_due(every: int, phase: str) -> bool:
-            return every > 0 and (is_last or self.step % every == 0) and f"timing_s/{phase}" not in metrics
-
-        if self.validator and is_due(self.config.trainer.test_freq, "testing"):
+    def _finish_step(self, metrics: Metrics, is_last: bool = False) -> None:
+        """Validate, save and log."""
+        if self.validator and self._is_due(self.config.trainer.test_freq, "testing", metrics, is_last):
             metrics |= self.validator.validate(self.step, self.report)
-        if is_due(self.config.trainer.save_freq, "save_checkpoint"):
+        if self._is_due(self.config.trainer.save_freq, "save_checkpoint", metrics, is_last):
             with timed(metrics, "save_checkpoint"):
                 self.state.save(self.step, metrics)
         self.report.metrics(self.step, metrics)
+
+    def _end_early(self, metrics: Metrics) -> None:
+        if self.step == 0:
+            raise HpoError("The data ran out before one batch had passed the group filter, so nothing was trained.")
+        print(f"The last epoch ended after step {self.step}.")
+        if metrics:
+            self._finish_step(metrics, is_last=True)
+
+    def _save_before_stopping(self, metrics: Metrics, position: dict[str, Any]) -> None:
+        self.rollout.abandon_episodes()
+        if "timing_s/save_checkpoint" not in metrics:
+            with timed(metrics, "save_checkpoint"):
+                self.state.save(self.step, metrics, position)
+            self.report.metrics(self.step, metrics)
+        print(f"Step {self.step} is saved in {self.state.checkpoints.path(self.step)}.")

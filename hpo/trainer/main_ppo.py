@@ -1,10 +1,8 @@
 """`python -m hpo.trainer.main_ppo key=value ...` trains a model."""
 
-import os
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from hpo.config.command_line import parse_command_line
@@ -15,7 +13,7 @@ from hpo.config.plan import describe_plan
 from hpo.config.preflight import obstacles
 from hpo.config.schema import Config
 from hpo.config.validation import validate
-from hpo.errors import ConfigError, exit_on_error
+from hpo.errors import ConfigError, Interrupted, exit_on_error
 
 
 def run_ppo(config: Config) -> dict[str, float]:
@@ -38,8 +36,6 @@ def _plan_and_run(config: Config, layout: Layout) -> dict[str, float]:
     print(describe_plan(config, layout, passes), end="\n\n", flush=True)
     if config.trainer.dry_run:
         return {}
-    if layout.device == "cpu" and Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors. torch reads it once.
     from hpo.trainer.assembly import run  # Only now, because it imports torch.
 
     return run(config, layout, passes)
@@ -48,8 +44,11 @@ def _plan_and_run(config: Config, layout: Layout) -> dict[str, float]:
 @contextmanager
 def as_command() -> Iterator[None]:
     """For the `main` of an entry point that trains."""
-    # Unwinding, as for Ctrl-C, ends the reward processes and whatever they started.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def unwind(number: int, _: object) -> None:
+        raise Interrupted(number)  # As for Ctrl-C, that ends the reward processes and whatever they started.
+
+    previous = signal.signal(signal.SIGTERM, unwind)
     try:
         with exit_on_error():
             yield

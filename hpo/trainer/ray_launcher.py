@@ -87,6 +87,6 @@ class RayLauncher(Launcher):
     def profiling(self, folder: Path) -> Iterator[None]:
         for nodes in self._nodes.values():
             nodes.start_profile()
-        yield
+        yield  # After a failure there is no trace: a rank that waits in a collective could not write one.
         for pool, nodes in self._nodes.items():
             nodes.stop_profile(folder, pool.name)

@@ -18,14 +18,16 @@ from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
 from hpo.errors import HpoError
-from hpo.models.cpu_tuning import release_cpu_threads
+from hpo.models.cpu_threads import release_cpu_threads
 from hpo.tracking.logger import Metrics
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.scoring import Scorer
+from hpo.trainer.stopping import StopRequest
 from hpo.workers.rollout import Engine, SamplingParams
 
 Result = TypeVar("Result")
 _LEAST_PATIENCE_SECONDS = 5  # A busy event loop is not a blocked one.
+_STOP_CHECK_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Rollout:
         end_token_ids: frozenset[int],
         renderer: PromptRenderer | None = None,
     ) -> None:
-        self.engine, self.scorer = engine, scorer
+        self.engine, self.scorer, self.stop = engine, scorer, StopRequest()
         self._loop = BackgroundLoop("hpo-rollout")
         self._agents, self._renderer, self._limits = agents, renderer, _limits(config)
         self._config = rollout = config.actor_rollout_ref.rollout
@@ -104,17 +106,30 @@ class Rollout:
             name: value for agent, own in by_agent.items() for name, value in agent.metrics(own, validation).items()
         }
 
-    def wait_for(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+    def wait_for(self, coroutine: Coroutine[Any, Any, Result], may_stop: bool = True) -> Result:
         """Run something on the event loop. Raises if an agent blocks that, since no time limit works then."""
         release_cpu_threads()  # For an engine in this process.
         future, seconds = self._loop.submit(coroutine), self._config.agent.timeout
-        while not wait([future], min(seconds, 1e6)).done:
-            if place := self._loop.blocked_at(max(seconds, _LEAST_PATIENCE_SECONDS)):
-                raise HpoError(
-                    f"Async code has held up all episodes for over {seconds:g} s without awaiting, here:\n{place}\n"
-                    "Make it a plain function: an environment's and a tool's run on a thread of their own."
-                )
-        return future.result()
+        deadline = time.monotonic() + seconds
+        while True:
+            is_done = wait([future], _STOP_CHECK_SECONDS).done
+            if may_stop:
+                self.stop.check()
+            if is_done:
+                return future.result()
+            if time.monotonic() > deadline:
+                self._check_loop_turns(seconds)
+                deadline = time.monotonic() + seconds
+
+    def _check_loop_turns(self, seconds: float) -> None:
+        if place := self._loop.blocked_at(max(seconds, _LEAST_PATIENCE_SECONDS)):
+            raise HpoError(
+                f"Async code has held up all episodes for over {seconds:g} s without awaiting, here:\n{place}\n"
+                "Make it a plain function: an environment's and a tool's run on a thread of their own."
+            )
+
+    def abandon_episodes(self) -> None:
+        self._loop.cancel_all()
 
     def suspend(self) -> None:
         """Leave the devices, and the weights that the engine may share, to training. On its own pool it goes on."""
@@ -138,7 +153,7 @@ class Rollout:
                 await asyncio.wait(self._generating)
             await self.engine.pause()
 
-        self.wait_for(pause())
+        self.wait_for(pause(), may_stop=False)
         self._is_paused = True
 
     def close(self) -> None:

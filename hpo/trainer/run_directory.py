@@ -13,15 +13,10 @@ import yaml
 from hpo import atomic
 from hpo.config.saving import without_secrets
 from hpo.config.schema import Config
-from hpo.errors import CheckpointError, ConfigError
+from hpo.errors import ConfigError
 from hpo.tracking.metrics_file import MetricsFile
-from hpo.trainer.checkpoints import Checkpoints, TrainerState, read_state
-
-
-@dataclass(frozen=True)
-class Resume:
-    folder: Path
-    state: TrainerState
+from hpo.trainer.checkpoints import Checkpoints
+from hpo.trainer.resuming import Resume, find_resume
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,10 @@ class RunDirectory:
     @property
     def first_step(self) -> int:
         return self.resume.state.step if self.resume else 0
+
+    def logged(self) -> dict[str, float]:
+        """The metrics of the first step, if they are this run's."""
+        return MetricsFile(self.checkpoints.folder).row(self.first_step) if self._resumes_own_checkpoint() else {}
 
     def begin(self) -> MetricsFile:
         """Make the directory this run's, once start-up has succeeded. Returns the file for its metrics."""
@@ -89,7 +88,7 @@ def open_run_directory(config: Config) -> Iterator[RunDirectory]:
                     f"Another job is running in {checkpoints.folder} (trainer.default_local_dir)."
                 ) from None
         atomic.recover(checkpoints.folder)
-        yield RunDirectory(config, checkpoints, _find_resume(config, checkpoints))
+        yield RunDirectory(config, checkpoints, find_resume(config, checkpoints))
 
 
 def _make_folder(key: str, name: str | None) -> None:
@@ -101,17 +100,3 @@ def _make_folder(key: str, name: str | None) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ConfigError(f"trainer.{key}: cannot write to a folder {folder}: {error.strerror}.") from None
-
-
-def _find_resume(config: Config, checkpoints: Checkpoints) -> Resume | None:
-    folder = checkpoints.to_resume()
-    if folder is None:
-        return None
-    state = read_state(folder)
-    for part in ["model"] if config.trainer.val_only else ["model", "optimizer"]:
-        if part not in state.contents:
-            raise CheckpointError(
-                f"Cannot resume from {folder}: its save_contents had no {part}. "
-                "To start afresh, set trainer.resume_mode=disable or another trainer.default_local_dir."
-            )
-    return Resume(folder, state)

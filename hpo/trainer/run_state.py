@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hpo import atomic
 from hpo.config.schema import Config
@@ -9,6 +10,7 @@ from hpo.errors import CheckpointError
 from hpo.tracking.logger import Metrics
 from hpo.trainer.checkpoints import Checkpoints, TrainerState, write_state
 from hpo.trainer.collector import Collector
+from hpo.trainer.compatibility import check_origin, settings_of
 from hpo.trainer.learner import Learner
 from hpo.trainer.roles import Role
 
@@ -24,20 +26,26 @@ class RunState:
         roles = {"actor": self.learner.actor, "critic": self.learner.critic}
         return {name: role for name, role in roles.items() if role is not None}
 
-    def save(self, step: int, metrics: Metrics) -> None:
+    def save(self, step: int, metrics: Metrics, position: dict[str, Any] | None = None) -> None:
+        """`position` is the collector's state after that step, if it has gone on since."""
         contents, roles = self.config.actor_rollout_ref.actor.checkpoint.save_contents, self._trained_roles()
         kl_coef = self.learner.advantages.kl_controller.value
+        state = TrainerState(step, contents, list(roles), position or self.collector.state_dict(), kl_coef, metrics)
+        state.settings.update(settings_of(self.config))
         with self.checkpoints.writing(step) as folder:
             for name, role in roles.items():
                 role.workers.save_state(folder / name, contents)
+                state.origins[name] = role.workers.origin()
+                for files in role.workers.checksums(folder / name, contents):
+                    state.checksums.update({f"{name}/{file}": checksum for file, checksum in files.items()})
+            if unseen := [name for name in state.checksums if not (folder / name).exists()]:
+                raise CheckpointError(f"{unseen[0]} is on a file system that the controller does not see.")
             if "hf_model" in contents:
                 self.learner.actor.workers.export(exported := folder / "actor" / "huggingface")
                 if self.config.trainer.keep_hf_checkpoints:
                     with atomic.write_folder(self.checkpoints.folder / f"global_step{step}_hf") as kept:
                         atomic.link_files(exported, kept)
-            write_state(
-                folder, TrainerState(step, contents, list(roles), self.collector.state_dict(), kl_coef, metrics)
-            )
+            write_state(folder, state)
 
     def restore(self, folder: Path, state: TrainerState) -> None:
         roles = self._trained_roles()
@@ -46,6 +54,7 @@ class RunState:
         self.collector.load_state_dict(state.collector)
         for name, role in roles.items():
             role.workers.load_state(folder / name, with_optimizer=True)
+            check_origin(folder, state, self.config, name, role.workers.origin())
         if self.config.algorithm.kl_ctrl.type == "adaptive":
             self.learner.advantages.kl_controller.value = state.kl_coef
 

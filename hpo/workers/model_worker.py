@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -18,12 +19,19 @@ from hpo.errors import ConfigError
 from hpo.models.flops import CostModel
 from hpo.models.loading import Head, is_packed, load_model, load_skeleton, own_device
 from hpo.models.offload import Offload
+from hpo.models.origin import origin_of
+from hpo.models.out_of_memory import on_out_of_memory
 from hpo.models.process_groups import join_world
 from hpo.models.sharding import fill_shards, reshard, shard
 from hpo.models.token_models import Rows, TokenModel
 from hpo.protocol import DataProto, pad_rows, unpad_rows
 from hpo.single_controller.base import Worker
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
+
+FOR_LESS_STATE = (
+    "Use more workers (trainer.n_gpus_per_node, trainer.nnodes), train an adapter (actor_rollout_ref.model.lora_rank), "
+    "or offload the roles that are not in use (fsdp_config.param_offload, fsdp_config.optimizer_offload)."
+)
 
 
 @dataclass(frozen=True)
@@ -72,19 +80,42 @@ class ModelWorker(Worker, ABC):
     def __init__(self, config: Config, layout: Layout, role: str, precision: FSDPConfig) -> None:
         self.config, self.layout = config, layout
         self.device = own_device(layout.device)
-        stored, computed = (getattr(torch, n) for n in (DTYPES[precision.model_dtype], layout.compute_dtype(precision)))
-        if self.world_size == 1:
-            self.module = self._build(load_model, stored, computed).to(self.device)
-        else:
-            join_world(self.device, config.actor_rollout_ref.nccl_timeout)
-            self.module = self._build(load_skeleton, stored, computed)
-            self._check_split(role)
-            shard(self.module, precision, self.device)
-            fill_shards(self.module, self._build(load_model, stored, computed) if self.rank == 0 else None, self.device)
+        self._role, self._origin = role, dict[str, int]()
+        with on_out_of_memory(f"while loading the {role}", FOR_LESS_STATE):
+            self.module = self._load(precision)
         if self.device.type == "cpu" or (precision.offload_policy and self.world_size > 1):
             precision = replace(precision, param_offload=False, optimizer_offload=False)  # They are on the host anyway.
         self._offload = Offload(self.module, precision, self.device)
         self._offload.park()
+
+    def _load(self, precision: FSDPConfig) -> TokenModel:
+        names = DTYPES[precision.model_dtype], self.layout.compute_dtype(precision)
+        stored, computed = (getattr(torch, name) for name in names)
+
+        def load_weights(model: ModelSource, dtype: torch.dtype, head: Head = "tokens") -> Any:
+            loaded = load_model(model, dtype, head)
+            self._origin = origin_of(loaded)
+            return loaded
+
+        if self.world_size == 1:
+            return self._build(load_weights, stored, computed).to(self.device)
+        join_world(self.device, self.config.actor_rollout_ref.nccl_timeout)
+        self.module = self._build(load_skeleton, stored, computed)
+        self._check_split(self._role)
+        shard(self.module, precision, self.device)
+        fill_shards(self.module, self._build(load_weights, stored, computed) if self.rank == 0 else None, self.device)
+        return self.module
+
+    def _running(self, data: DataProto) -> AbstractContextManager[None]:
+        """A block that runs the micro-batches of `data`."""
+        key = data.meta_info.get("size_key", "the micro-batch size")
+        if any(len(places) > 1 for places in data.meta_info["micro_batches"]):
+            return on_out_of_memory(f"in a pass of the {self._role}", f"Lower {key}.")
+        return on_out_of_memory(
+            f"in a pass of the {self._role}, with one row at a time",
+            f"Lower data.max_response_length or data.max_prompt_length, raise {ROLE_KEYS[self._role]}."
+            "ulysses_sequence_parallel_size, or see that enable_gradient_checkpointing is on.",
+        )
 
     @abstractmethod
     def _build(self, load: Load, stored: torch.dtype, computed: torch.dtype) -> TokenModel:
@@ -101,10 +132,18 @@ class ModelWorker(Worker, ABC):
     def traits(self) -> ModelTraits:
         return ModelTraits(is_packed(self.module.model), CostModel.of(self.module.model))
 
+    @register(execute_mode=Execute.RANK_ZERO)
+    def origin(self) -> dict[str, int]:
+        return self._origin
+
     @register(Dispatch.ONE_TO_ALL)
     def end_phase(self) -> None:
         """Leave the device to the other roles, as far as the offload keys ask for it."""
         self._offload.park()
+
+    def _fetch_weights(self) -> None:
+        with on_out_of_memory(f"for the {self._role}'s weights", FOR_LESS_STATE):
+            self._offload.fetch_weights()
 
     def _micro_batches(self, data: DataProto) -> Iterator[MicroBatch]:
         split: SequenceSplit = data.meta_info["split"]
@@ -121,9 +160,10 @@ class ModelWorker(Worker, ABC):
 
     @torch.no_grad()
     def _infer(self, data: DataProto, forward: Callable[[Rows], dict[str, Tensor]]) -> DataProto:
-        self._offload.fetch_weights()
+        self._fetch_weights()
         results = TokenColumns(data, self.rank)
-        for micro in self._micro_batches(data):
-            results.add(micro, forward(micro.rows))
+        with self._running(data):
+            for micro in self._micro_batches(data):
+                results.add(micro, forward(micro.rows))
         reshard(self.module)
         return DataProto(non_tensor_batch=results.columns)

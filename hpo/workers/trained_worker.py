@@ -13,15 +13,16 @@ from torch.distributed.fsdp import FSDPModule
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
-from hpo.models.cpu_tuning import keep_freed_memory
+from hpo.errors import HpoError
 from hpo.models.flops import peak_flop_rate
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
+from hpo.models.out_of_memory import on_out_of_memory
 from hpo.models.sharding import local, total_norm
 from hpo.models.token_models import Rows
 from hpo.models.training_state import TrainingState
 from hpo.protocol import DataProto
 from hpo.single_controller.base.decorator import Dispatch, register
-from hpo.workers.model_worker import MicroBatch, ModelWorker, TokenColumns
+from hpo.workers.model_worker import FOR_LESS_STATE, MicroBatch, ModelWorker, TokenColumns
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,8 @@ class TrainedWorker(ModelWorker):
 
     def __init__(self, config: Config, layout: Layout, model: ModelConfig, own: ActorConfig | CriticConfig) -> None:
         self._model_config, self._grad_clip = model, own.grad_clip
+        self._skipped_in_a_row = 0
         super().__init__(config, layout, self.role, own.fsdp_config)
-        if self.device.type == "cpu":
-            keep_freed_memory()
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
         else:
@@ -66,9 +66,11 @@ class TrainedWorker(ModelWorker):
         In the result's `meta_info`, `shares` add up over the data-parallel ranks, `tokens` over all ranks, and `step`
         is the same on each.
         """
-        self._offload.fetch_weights()
-        result = self._accumulate_gradients(data)
-        result.meta_info["step"] = self._step(data.meta_info["lr"])
+        self._fetch_weights()
+        with self._running(data):
+            result = self._accumulate_gradients(data)
+        with on_out_of_memory(f"in the {self.role}'s optimiser step", FOR_LESS_STATE):
+            result.meta_info["step"] = self._step(data.meta_info["lr"])
         return result
 
     def _accumulate_gradients(self, data: DataProto) -> DataProto:
@@ -108,6 +110,13 @@ class TrainedWorker(ModelWorker):
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
+        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row >= self.config.trainer.max_skipped_updates:
+            raise HpoError(
+                f"The {self.role}'s gradient was not finite in {self._skipped_in_a_row} updates in a row "
+                "(trainer.max_skipped_updates). None of them was applied. Look for a huge reward or a fault in a loss "
+                "of your own, or lower the learning rate."
+            )
         return {f"{self.role}/grad_norm": norm, f"{self.role}/skipped_updates": float(not finite)}
 
     @register(Dispatch.ONE_TO_ALL)
@@ -119,7 +128,11 @@ class TrainedWorker(ModelWorker):
         TrainingState(self.module, self.optimizer).save(folder, contents)
 
     @register(Dispatch.ONE_TO_ALL)
+    def checksums(self, folder: Path, contents: list[str]) -> dict[str, int]:
+        return TrainingState(self.module, self.optimizer).checksums(folder, contents)
+
+    @register(Dispatch.ONE_TO_ALL)
     def load_state(self, folder: Path, with_optimizer: bool) -> None:
-        self._offload.fetch_weights()
+        self._fetch_weights()
         TrainingState(self.module, self.optimizer).load(folder, with_optimizer)
         self._offload.park()

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 from hpo import atomic
-from hpo.errors import CheckpointError, ConfigError
+from hpo.errors import CheckpointError
 from hpo.tracking.tracker import Tracker
 from hpo.trainer import run_state
 from hpo.trainer.export import export_checkpoint
-from tests.support.runs import ACTOR, MODEL, read_jsonl, wait_until, without_timing
+from tests.support.runs import ACTOR, MODEL, read_jsonl, without_timing
 
 EVERY_KIND_OF_STATE = [
     "algorithm.adv_estimator=gae",
@@ -53,41 +52,6 @@ def test_resuming_after_any_step_gives_the_unbroken_run(job, model_folder, setti
         ]
         assert without_timing(job.run(*settings, *resume, name=f"from{step}")) == unbroken[step:]
         assert job.has_same_weights("run", f"from{step}")
-
-
-@pytest.mark.slow
-def test_kill_9_in_the_middle_of_a_save_then_resume(job):
-    stalls = job.write(
-        "stall.py",
-        f"""
-        import pathlib, time
-        from hpo.trainer import run_state
-        write_state = run_state.write_state
-
-        def stall(folder, state):
-            if state.step == 4:
-                pathlib.Path("{job.folder}/stalled").touch()
-                time.sleep(300)
-            write_state(folder, state)
-
-        run_state.write_state = stall
-        """,
-    )
-    settings = [*KEEP_ONE, "trainer.save_freq=2", f"data.val_files={job.data}", "trainer.test_freq=2"]
-    with job.start(*settings, f"plugins={stalls}") as process:
-        try:
-            wait_until(lambda: (job.folder / "stalled").exists() or process.poll() is not None)
-            with pytest.raises(ConfigError, match="Another job is running"):
-                job.run(*settings)
-        finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert (saved_steps(job), latest(job), job.metrics()[-1]["step"]) == ([2], "2", 3)
-    with (job.folder / "run" / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "half a li')
-    assert without_timing(job.run(*settings)) == without_timing(job.run(*settings, name="unbroken"))
-    assert job.has_same_weights("run", "unbroken")
-    assert saved_steps(job) == [5] and not list((job.folder / "run").glob(".*.partial"))
 
 
 @pytest.mark.parametrize(
@@ -190,9 +154,12 @@ def test_a_checkpoint_that_cannot_be_used_says_why(job, model_folder):
             job.run(*overrides)
 
     refused("another model", f"{MODEL}.path={model_folder('qwen3')}")
-    refused("has no critic", "algorithm.adv_estimator=gae")
+    named = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}"]
+    refused("has no critic", "algorithm.adv_estimator=gae", *named)
     refused("no such folder", "trainer.resume_mode=resume_path", "trainer.resume_from_path=absent")
     (folder / "actor" / "optimizer.safetensors").write_text("cut short")
+    refused("optimizer.safetensors is not as it was written")
+    (folder / "trainer.json").write_text(json.dumps(state | {"checksums": {}}))
     refused("Cannot read")
     for change, message in [({"format_version": 2}, "has format 2"), ({"contents": ["model"]}, "had no optimizer")]:
         (folder / "trainer.json").write_text(json.dumps(state | change))

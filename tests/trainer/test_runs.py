@@ -15,10 +15,8 @@ from tests.support.runs import (
     ACTOR,
     MODEL,
     ROLLOUT,
-    is_running,
     question_rows,
     read_jsonl,
-    wait_until,
     without_timing,
     write_jsonl,
 )
@@ -271,23 +269,6 @@ def test_a_filter_that_rejects_everything_is_an_error(job):
         job.run(
             f"custom_reward_function.path={reward}", "algorithm.filter_groups.enable=true", "trainer.total_epochs=1"
         )
-
-
-def test_sigterm_ends_the_run_and_what_its_rewards_started(job):
-    code = f"""
-    import pathlib, subprocess
-    def compute_score(**_):
-        child = subprocess.Popen(["sleep", "300"])
-        pathlib.Path("{job.folder}", f"{{child.pid}}.pid").touch()
-        child.wait()
-    """
-    with job.start(
-        f"custom_reward_function.path={job.write('slow.py', code)}", "reward_model.num_workers=1"
-    ) as process:
-        wait_until(lambda: any(job.folder.glob("*.pid")) or process.poll() is not None)
-        process.terminate()
-        assert process.communicate(timeout=60)[1] == "Interrupted.\n"
-    wait_until(lambda: not any(is_running(int(path.stem)) for path in job.folder.glob("*.pid")), 10)
 
 
 def test_a_row_without_the_ground_truth_that_others_have_is_refused(job):

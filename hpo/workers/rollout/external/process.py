@@ -22,6 +22,11 @@ from hpo.errors import WorkerError
 from hpo.workers.rollout.external.launch import Launch
 
 _LOG_LINES, _LOG_BYTES = 8, 200_000
+_LACK_OF_MEMORY = re.compile(r"out ?of ?memory|not enough memory|no available memory|free memory on device", re.I)
+_MEMORY_ADVICE = (
+    "\nIf the engine took more memory than was free, lower actor_rollout_ref.rollout.gpu_memory_utilization. If its "
+    "share was too small, raise that or tensor_model_parallel_size, or lower max_num_seqs or max_model_len."
+)
 
 
 class ServerProcess:
@@ -96,7 +101,8 @@ class ServerProcess:
             # The first error is the cause, and the rest follow from it.
             errors = list(dict.fromkeys(re.findall(r"[\w.]+(?:Error|Exception): .{1,600}", text)))
             lines = errors[:_LOG_LINES] or text.splitlines()[-_LOG_LINES:]
-            return WorkerError("\n  ".join([f"{error}\nFrom {self._log}:", *lines]))
+            message = "\n  ".join([f"{error}\nFrom {self._log}:", *lines])
+            return WorkerError(message + _MEMORY_ADVICE * bool(_LACK_OF_MEMORY.search(message)))
         return error
 
     def _kill(self) -> None:

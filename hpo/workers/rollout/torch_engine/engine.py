@@ -8,8 +8,9 @@ from functools import partial
 from torch import Tensor
 
 from hpo.errors import EngineError
-from hpo.models.cpu_tuning import release_cpu_threads
+from hpo.models.cpu_threads import release_cpu_threads
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
+from hpo.models.out_of_memory import on_out_of_memory
 from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, engine_dtype, register_engine
 from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.batcher import Batcher
@@ -17,6 +18,9 @@ from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefix
 from hpo.workers.rollout.torch_engine.kv_cache import GIB, cache_budget
 from hpo.workers.rollout.torch_engine.thin_products import use_thin_products
 from hpo.workers.rollout.torch_engine.weight_copy import WeightCopy
+
+_FOR_LESS_CACHE = "Lower actor_rollout_ref.rollout.kv_cache_gib, max_num_seqs or max_num_batched_tokens."
+_FOR_LESS_BESIDE = "Set actor_rollout_ref.actor.fsdp_config.param_offload and optimizer_offload, or use vllm or sglang."
 
 
 @register_engine("torch")
@@ -88,7 +92,8 @@ class TorchEngine(Engine):
     async def load_weights(self, buckets: Iterable[Mapping[str, Tensor]], version: int) -> None:
         async with self._batcher_lock:
             if self._copy:
-                self._copy.load(buckets)
+                with on_out_of_memory("for the torch engine's copy of the weights", _FOR_LESS_BESIDE):
+                    self._copy.load(buckets)
             self._update_batcher()
             self.batcher.forget_cache()
             self.version = version
@@ -122,7 +127,8 @@ class TorchEngine(Engine):
                         raise EngineError("The engine has no weights. After sleep it needs load_weights.")
                     if self._open:
                         step = self._thread.submit(self.batcher.step, self.version)
-                        self._answer(await asyncio.wrap_future(step))
+                        with on_out_of_memory("in the torch engine", _FOR_LESS_CACHE):
+                            self._answer(await asyncio.wrap_future(step))
             self._thread.submit(release_cpu_threads)
         except Exception as error:
             self._failure = error

@@ -1,0 +1,55 @@
+"""Whether a checkpoint belongs to the run that is configured now.
+
+What cannot work is always refused. What looks like another experiment in an old directory is refused unless the user
+has named the checkpoint.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpo.config.saving import without_secrets
+from hpo.config.schema import Config
+from hpo.errors import CheckpointError
+from hpo.models.origin import origins_differ
+from hpo.trainer.checkpoints import TrainerState
+
+# With another seed or order, the saved data position would repeat some prompts and skip others.
+_IDENTITY = ("algorithm.adv_estimator", "data.seed", "data.shuffle", "trainer.seed")
+_OF_ONE_START = ("trainer.resume_mode", "trainer.resume_from_path")
+_WAYS_OUT = (
+    "For a new run, set another trainer.experiment_name or trainer.default_local_dir. "
+    "To go on from it anyway, set trainer.resume_mode=resume_path and trainer.resume_from_path."
+)
+
+
+def settings_of(config: Config) -> dict[str, str]:
+    return {key: value for key, value in _flat(without_secrets(config)).items() if key not in _OF_ONE_START}
+
+
+def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for name, value in section.items():
+        is_section = isinstance(value, dict) and value
+        flat |= _flat(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": str(value)}
+    return flat
+
+
+def check_settings(folder: Path, state: TrainerState, config: Config) -> list[str]:
+    """Returns the changes that are allowed."""
+    now, then = settings_of(config), state.settings
+    changes = {key: f"{key} ({then[key]} → {now[key]})" for key in now if then.get(key, now[key]) != now[key]}
+    if config.trainer.resume_mode == "auto" and (refused := [changes[key] for key in _IDENTITY if key in changes]):
+        raise CheckpointError(f"{folder} is of a run with another {' and '.join(refused)}. {_WAYS_OUT}")
+    return list(changes.values())
+
+
+def check_origin(folder: Path, state: TrainerState, config: Config, role: str, origin: Mapping[str, int]) -> None:
+    if not origins_differ(state.origins.get(role, {}), origin):
+        return
+    model = config.critic.model if role == "critic" else config.actor_rollout_ref.model
+    problem = f"The {role} in {folder} started from another model than the configured one"
+    if model.uses_lora:
+        raise CheckpointError(f"{problem}, and its adapter fits only that one.")
+    if config.trainer.resume_mode == "auto":
+        raise CheckpointError(f"{problem}. {_WAYS_OUT}")

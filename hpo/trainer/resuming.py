@@ -1,0 +1,59 @@
+"""Finding the checkpoint that a run goes on from."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpo.config.schema import Config
+from hpo.errors import CheckpointError, DamagedCheckpoint
+from hpo.tracking.metrics_file import MetricsFile
+from hpo.trainer.checkpoints import Checkpoints, TrainerState, check_files, read_state
+
+
+@dataclass(frozen=True)
+class Resume:
+    folder: Path
+    state: TrainerState
+
+
+def find_resume(config: Config, checkpoints: Checkpoints) -> Resume | None:
+    parts = ["model"] if config.trainer.val_only else ["model", "optimizer"]
+    folder = None
+    try:
+        folder = checkpoints.to_resume()
+        return None if folder is None else _open(folder, parts)
+    except DamagedCheckpoint as damage:
+        if config.trainer.resume_mode != "auto":
+            raise
+        earlier = _newest_whole(checkpoints, folder, parts)
+        if earlier is None:
+            raise DamagedCheckpoint(
+                f"{damage}\nThe run has no earlier checkpoint. To start afresh, set trainer.resume_mode=disable."
+            ) from damage
+        print(f"Warning: {damage}\nThe newest whole checkpoint is {earlier.folder}.", file=sys.stderr)
+        return earlier
+
+
+def _open(folder: Path, parts: list[str]) -> Resume:
+    state = read_state(folder)
+    for part in parts:
+        if part not in state.contents:
+            raise CheckpointError(
+                f"Cannot resume from {folder}: its save_contents had no {part}. "
+                "To start afresh, set trainer.resume_mode=disable or another trainer.default_local_dir."
+            )
+    check_files(folder, state, parts)
+    return Resume(folder, state)
+
+
+def _newest_whole(checkpoints: Checkpoints, damaged: Path | None, parts: list[str]) -> Resume | None:
+    metrics = MetricsFile(checkpoints.folder)
+    for step in reversed(checkpoints.steps()):
+        if damaged is None or step < int(damaged.name.rpartition("_")[2]):
+            with suppress(CheckpointError):
+                resume = _open(checkpoints.path(step), parts)
+                # An earlier run in this directory may have left it. That one's step took another time.
+                if metrics.row(step).get("timing_s/step") == resume.state.metrics.get("timing_s/step"):
+                    return resume
+    return None
