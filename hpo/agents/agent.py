@@ -1,8 +1,8 @@
 """An agent decides what the model sees at each turn of an episode."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from hpo.agents.episode import Episode
@@ -18,6 +18,8 @@ class Agent(ABC):
 
     # Whether its episodes get their rewards from it, or from the reward function. None skips the start-up checks.
     gives_rewards: bool | None = None
+    # Beside the configured limit. The engine keeps no keys and values after a turn that it knows to be the last.
+    max_turns: float = math.inf
 
     def prepare(self, config: Config, tokenizer: Any) -> None:  # noqa: B027
         """Called once at start-up, before any model is loaded."""
@@ -37,7 +39,7 @@ class Agent(ABC):
 @register_agent("single_turn_agent")
 class SingleTurnAgent(Agent):
     gives_rewards = False
+    max_turns = 1
 
     async def run(self, episode: Episode) -> None:
-        episode.limits = replace(episode.limits, turns=1)  # So that the engine keeps nothing for a second.
         await episode.generate(episode.prompt.token_ids)

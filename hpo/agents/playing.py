@@ -1,7 +1,7 @@
 """Running a user's agent on one episode, so that its crash or hang costs that episode alone."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpo.agents.agent import Agent
 from hpo.agents.episode import Episode, LimitReached
@@ -17,6 +17,7 @@ class Played:
 
 async def play(agent: Agent, episode: Episode, timeout: float) -> Played:
     """Raises for a fault of the engine or of the configuration, which would meet every episode."""
+    episode.limits = replace(episode.limits, turns=min(episode.limits.turns, agent.max_turns))
     # A task of its own, which can be left behind if it hangs again while it cleans up.
     task = asyncio.create_task(_run(agent, episode))
     try:

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpo.agents.trajectory import Row
 from hpo.protocol import DataProto, object_column
 from hpo.trainer.groups import Group
 
@@ -44,7 +45,7 @@ def build_batch(groups: Sequence[Group]) -> DataProto:
                 "prompt_ids": row.prompt_ids,
                 "response_ids": row.response_ids,
                 "response_mask": row.trained,
-                "rollout_log_probs": np.where(row.trained & ~row.sampled, np.nan, row.log_probs),
+                "rollout_log_probs": _engine_log_probs(row),
                 "turn_ends": trajectory.turn_ends(number),
                 "versions": row.versions,
                 "token_level_scores": row_scores,
@@ -58,6 +59,11 @@ def build_batch(groups: Sequence[Group]) -> DataProto:
         name: (np.array if name in _NUMBER_COLUMNS else object_column)([row[name] for row in rows]) for name in rows[0]
     }
     return DataProto(non_tensor_batch=columns)
+
+
+def _engine_log_probs(row: Row) -> np.ndarray:
+    observed = row.trained & ~row.sampled
+    return np.where(observed, np.nan, row.log_probs) if observed.any() else row.log_probs
 
 
 def trained_values(batch: DataProto, column: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from hpo.config.schema import Config
 from hpo.data.dataset import PromptDataset
 from hpo.data.sampler import Draw, PromptSampler
 from hpo.errors import HpoError
-from hpo.trainer.group_filters import GroupFilter, TopSpread
+from hpo.trainer.group_filters import GroupFilter
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.rollout import Rollout
 from hpo.trainer.scoring import check_error_rate
@@ -142,7 +142,7 @@ class Collector:
             metrics["train/num_gen_batches"] = math.ceil(step.draws / self._draws_per_round)
             metrics["train/filter_pass_rate"] = self._batch_size / step.draws
         for each in self._selecting:
-            metrics |= each.metrics(step.played, step.groups) if isinstance(each, TopSpread) else {}
+            metrics |= each.metrics(step.played, step.groups)
         return metrics | self._rollout.agent_metrics(step.played, validation=False)
 
     def state_dict(self) -> dict[str, Any]:

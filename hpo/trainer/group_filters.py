@@ -24,8 +24,12 @@ class GroupFilter(Protocol):
 
     def keep(self, groups: Sequence[Group]) -> list[bool]: ...
 
+    def metrics(self, offered: Sequence[Group], kept: Sequence[Group]) -> dict[str, float]:
+        """Asked of a filter at batch scope."""
+        return {}
 
-class _ByMetric:
+
+class _ByMetric(GroupFilter):
     """With `final_rewards`, the metric is the reward after its KL penalty, which needs the workers."""
 
     def __init__(self, metric: str | None, final_rewards: FinalRewards | None = None) -> None:
@@ -67,7 +71,7 @@ class MeanInRange(_ByMetric):
         return bool(self._low < np.float32(fmean(_numbers(values, self._metric, _FILTER_METRIC))) < self._high)
 
 
-class TopSpread:
+class TopSpread(GroupFilter):
     """RAGEN's filter: it keeps so many groups whose scores vary most, or least. A tie goes to the earlier prompt."""
 
     scope: Scope = "batch"

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import takewhile
 from statistics import fmean
 from typing import Any
@@ -24,6 +23,7 @@ class RagenAgent(Agent):
     def __init__(self, **settings: Any) -> None:
         self._settings = read_settings(settings)
         self._tags = tags_in_use(self._settings)
+        self.max_turns = self._settings.agent_proxy.max_turn
 
     def prepare(self, config: Config, tokenizer: Any) -> None:
         for name, tag in self._tags.items():
@@ -41,7 +41,6 @@ class RagenAgent(Agent):
             raise ConfigError(f"{episode.prompt.place}: the data_source {name!r} is not among es_manager's tags.")
         match = await episode.call(self._start, name, episode)
         prompter = Prompter(proxy, self._tags[name], self._has_system_role)
-        episode.limits = replace(episode.limits, turns=min(episode.limits.turns, proxy.max_turn))
         chat, replies, rewards = Chat(episode, []), list[str](), list[float]()
         with suppress(LimitReached):
             while not match.is_over and len(replies) < proxy.max_turn:

@@ -47,7 +47,7 @@ def load_ragen_config(argv: Sequence[str] | None = None, evaluates: bool = False
     settings = read_settings({name: tree.pop(name) for name in _OWN & tree.keys()})
     from_files = {_RENAMED.get(name, name): value for name, value in _leaves(tree) if name != _SIZE_CHECK}
     rounds = settings.evaluation_rounds if evaluates else 1
-    defaults = dict(_as_hpo_keys(settings, rounds)) | from_files | (_EVALUATION if evaluates else {})
+    defaults = _as_hpo_keys(settings, rounds) | from_files | (_EVALUATION if evaluates else {})
     config = load_config(others, defaults=defaults)
 
     _check_games(settings, config)
@@ -69,24 +69,33 @@ def _rows(groups: GroupsConfig) -> list[str]:
     return [f"generated:blank/{tag}/{count}" for tag, count in pairs if count]
 
 
-def _as_hpo_keys(settings: RagenConfig, validation_rounds: int) -> Iterator[tuple[str, Any]]:
+def _as_hpo_keys(settings: RagenConfig, validation_rounds: int) -> dict[str, Any]:
     train, val, proxy = settings.es_manager.train, settings.es_manager.val, settings.agent_proxy
-    yield from {"data.train_files": _rows(train), "data.val_files": _rows(val) * validation_rounds}.items()
-    yield from {"data.train_batch_size": train.env_groups, "data.shuffle": False, "data.truncation": "left"}.items()
-    yield from {"data.max_prompt_length": _DERIVED, "data.max_response_length": _DERIVED}.items()
-    yield from {f"{_ROLLOUT}.n": train.group_size, f"{_ROLLOUT}.val_kwargs.n": val.group_size}.items()
-    yield from {f"{_ROLLOUT}.agent.name": "ragen", f"{_ROLLOUT}.agent.kwargs": asdict(settings)}.items()
-    yield f"{_ROLLOUT}.rollout_filter_metric", "score"
-    yield f"{_MODEL}.path", settings.model_path
-    yield f"{_ACTOR}.ppo_mini_batch_samples", settings.ppo_mini_batch_size
-    yield f"{_ACTOR}.ppo_micro_batch_size_per_gpu", settings.micro_batch_size_per_gpu
+    keys = {
+        "data.train_files": _rows(train),
+        "data.val_files": _rows(val) * validation_rounds,
+        "data.train_batch_size": train.env_groups,
+        "data.shuffle": False,
+        "data.truncation": "left",
+        "data.max_prompt_length": _DERIVED,
+        "data.max_response_length": _DERIVED,
+        f"{_ROLLOUT}.n": train.group_size,
+        f"{_ROLLOUT}.val_kwargs.n": val.group_size,
+        f"{_ROLLOUT}.agent.name": "ragen",
+        f"{_ROLLOUT}.agent.kwargs": asdict(settings),
+        f"{_ROLLOUT}.rollout_filter_metric": "score",
+        f"{_MODEL}.path": settings.model_path,
+        f"{_ACTOR}.ppo_mini_batch_samples": settings.ppo_mini_batch_size,
+        f"{_ACTOR}.ppo_micro_batch_size_per_gpu": settings.micro_batch_size_per_gpu,
+    }
     for model in (_MODEL, "critic.model"):
-        yield f"{model}.lora_rank", settings.lora.rank
-        yield f"{model}.lora_alpha", settings.lora.alpha
-        yield f"{model}.target_modules", settings.lora.target_modules
+        keys[f"{model}.lora_rank"] = settings.lora.rank
+        keys[f"{model}.lora_alpha"] = settings.lora.alpha
+        keys[f"{model}.target_modules"] = settings.lora.target_modules
     if proxy.reward_normalization.method != "identity" and not proxy.use_turn_scores:
-        yield "reward_model.reward_manager", "ragen"
-        yield "reward_model.reward_kwargs", asdict(proxy.reward_normalization)
+        keys["reward_model.reward_manager"] = "ragen"
+        keys["reward_model.reward_kwargs"] = asdict(proxy.reward_normalization)
+    return keys
 
 
 def _check_games(settings: RagenConfig, config: Config) -> None:

@@ -17,6 +17,8 @@ _EPSILON = 1e-6
 class NormalisingRewardManager(AbstractRewardManager):
     """A validation's scores stay as they are."""
 
+    reads_only_responses = True
+
     def __init__(
         self,
         tokenizer: Any,

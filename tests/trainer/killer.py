@@ -42,10 +42,12 @@ def kill_later(folder, events_left, seconds):
 
 if __name__ == "__main__":
     chance, config = random.Random(int(sys.argv[1])), quick_config(sys.argv[3:])
-    for _ in range(int(sys.argv[2])):
-        moment = chance.randint(1, 90), chance.choice([0, 0, chance.uniform(0, 0.1)])
+    run = config.trainer.default_local_dir
+    for number in range(int(sys.argv[2])):
+        anywhere, in_a_save = (run, chance.randint(1, 70), 0), (f"{run}/.global_step", chance.randint(1, 30), 0)
+        moment = [anywhere, in_a_save, (run, chance.randint(1, 40), chance.uniform(0, 0.1))][number % 3]
         if (child := os.fork()) == 0:
-            kill_later(config.trainer.default_local_dir, *moment)
+            kill_later(*moment)
             run_ppo(config)
             os._exit(0)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:

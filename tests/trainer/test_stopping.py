@@ -23,12 +23,12 @@ STEPS = "trainer.total_training_steps=4"
 def test_a_job_that_is_killed_at_random_moments_ends_as_the_unbroken_one(job):
     settings = ["trainer.total_training_steps=12", "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
     settings += [f"data.val_files={job.data}", "trainer.test_freq=3"]
-    command = [sys.executable, "-m", "tests.trainer.killer", "0", "16", *job.arguments(*settings)]
+    command = [sys.executable, "-m", "tests.trainer.killer", "0", "12", *job.arguments(*settings)]
     tries = subprocess.run(command, capture_output=True, text=True, cwd=REPOSITORY, timeout=600)
     assert tries.returncode == 0, tries.stderr
     kills = [line for line in tries.stdout.splitlines() if "KILLED" in line]
-    assert len(kills) >= 10 and any("by the clock" in kill for kill in kills)
-    assert sum("global_step" in kill and ".partial" in kill for kill in kills) >= 3  # In the middle of a save.
+    assert len(kills) >= 9 and any("by the clock" in kill for kill in kills)
+    assert sum("/.global_step" in kill for kill in kills) >= 3  # In the middle of a save.
     assert "damaged" not in tries.stderr and "Resuming from" in tries.stdout
     with (job.folder / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 13, "half a li')

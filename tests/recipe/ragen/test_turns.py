@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpo.plugins import import_source
 from recipe.ragen.answers import read_actions
 from recipe.ragen.games import Game, Outcome, register_game
 from recipe.ragen.loading import load_ragen_config
@@ -15,7 +16,7 @@ from recipe.ragen.schema import AgentProxyConfig
 from tests.support import episodes, tiny
 from tests.support.episodes import trained_text, whole_text
 from tests.support.ragen import PROXY, groups
-from tests.support.runs import ROLLOUT
+from tests.support.runs import REPOSITORY, ROLLOUT
 
 
 @register_game("test-stairs")
@@ -159,3 +160,11 @@ def test_a_group_shares_its_problem_and_the_prompt_has_the_tags_own_legend(token
 
     (first,), (second,) = openings(0), openings(1)
     assert first != second and "WWWWWW" in first and "W wall" in first and "#" not in first
+
+
+def test_the_readmes_game_can_be_won(tokenizer):
+    import_source(str(REPOSITORY / "examples/agents/ragen_counter.py"))
+    counter = ["custom_envs.Counter.env_type=counter", "custom_envs.Counter.env_config.distance=1"]
+    counter.append(f"{PROXY}.max_turn=2")
+    games = [play(tokenizer, answers(move, move), *counter, tag="Counter")[0] for move in ("Add", "Subtract")]
+    assert sorted((game.score, len(game.trajectory.turns)) for game in games) == [(0, 2), (1, 1)]
