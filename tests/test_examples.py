@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from hpo import cli
 from hpo.config.key_reference import key_reference
 from hpo.trainer.main_ppo import main
 from tests.support import episodes
@@ -73,12 +74,55 @@ def test_gsm8k_is_prepared_and_trained_on(small, tmp_path):
     assert (tmp_path / "global_step_1").is_dir()
 
 
-def test_the_manuals_commands_are_accepted(capsys):
-    commands = [arguments for page in PAGES for arguments in training_commands(page)]
-    for arguments in commands:
+def manual_commands():
+    for page in PAGES:
+        for number, arguments in enumerate(training_commands(page), 1):
+            needs_ray = re.search("n_gpus_per_node|enable_resource_pool", " ".join(arguments))
+            yield pytest.param(arguments, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] if needs_ray else [])
+
+
+@pytest.mark.parametrize("arguments", manual_commands())
+def test_the_manuals_training_commands(arguments, small, tmp_path, capsys):
+    if re.search(
+        "nnodes|name=(vllm|sglang)", " ".join(arguments)
+    ):  # The cluster's and the engines' tests run their like.
         main([*arguments, "trainer.dry_run=true"])
-    assert capsys.readouterr().out.count("Fast paths") == len(commands) > 0
+        assert "Fast paths" in capsys.readouterr().out
+        return
+    questions = write_jsonl(
+        tmp_path / "questions.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(4)]
+    )
+    arguments = [argument.replace("=questions.jsonl", f"={questions}") for argument in arguments]
+    # The tiny model has a token for each byte.
+    main([*arguments, *small, "data.max_prompt_length=1024", "data.max_response_length=32", "data.val_max_samples=2"])
+    assert read_jsonl(tmp_path / "metrics.jsonl")[-1]["training/global_step"] == 1
+
+
+def test_the_manuals_other_commands(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    commands = [
+        shlex.split(rest, comments=True) for page in PAGES for rest in re.findall("^hpo (.*)", page.read_text(), re.M)
+    ]
+    for name in {
+        word.partition("/global_step")[0] for words in commands for word in words if word.startswith("checkpoints/")
+    }:
+        job.run("trainer.save_freq=5", "trainer.total_training_steps=5", name=name)
+    for command in commands:
+        cli.main(command)
+    assert {command[0] for command in commands} == {"export", "report"}
+    assert (job.folder / "my-model/config.json").is_file()
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [*PAGES, *REPOSITORY.glob("recipe/*/README.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page}: {path}"
+            headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                f"{page}: {anchor}"
+            )
 
 
 def test_the_manual_lists_the_schemas_keys():
-    assert (REPOSITORY / "docs/keys.md").read_text().endswith(key_reference() + "\n"), "run: make docs"
+    assert (REPOSITORY / "docs/configuration.md").read_text().endswith(key_reference() + "\n"), "run: make docs"
