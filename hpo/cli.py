@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpo.errors import exit_on_error
+from hpo.errors import HpoError, exit_on_error
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,6 +18,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     lora.add_argument("--base-model", help="with LoRA: where the model that was adapted is now, if it has moved")
     export.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     export.set_defaults(run=_export)
+    report = commands.add_parser("report", help="write an HTML page about a run, or one that compares several")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's trainer.default_local_dir")
+    report.add_argument("-o", "--out", type=Path, help="by default RUN_DIR/report.html, or ./comparison.html")
+    report.set_defaults(run=_report)
     options = parser.parse_args(argv)
     with exit_on_error():
         options.run(options)
@@ -29,3 +33,18 @@ def _export(options: argparse.Namespace) -> None:
     checkpoint, out = options.checkpoint.expanduser(), options.out.expanduser()
     found = export_checkpoint(checkpoint, out, options.adapter, options.base_model, options.trust_remote_code)
     print(f"Exported {found} to {out}")
+
+
+def _report(options: argparse.Namespace) -> None:
+    from hpo.tracking.report import find_runs, write_report
+
+    try:
+        folders = find_runs(options.runs)
+        default = folders[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html")
+        out = (options.out or default).expanduser().absolute()
+        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():  # So that it cannot replace a run's own files.
+            raise HpoError(f"--out must name a file that ends in .html, not {out}.")
+        write_report(folders, out)
+    except OSError as error:
+        raise HpoError(f"Could not make the report: {error}") from None
+    print(f"Wrote {out}")

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from hpo.tracking.logger import Logger, Metrics, RunInfo
+from hpo.tracking.terminal import printable
 
 _SHOWN = ("critic/score/mean", "response_length/mean", "actor/entropy", "actor/grad_norm", "timing_s/step")
 _SHOWN_UNLESS_ZERO = ("reward/error_rate", "actor/skipped_updates", "critic/skipped_updates")
@@ -49,9 +50,8 @@ class ConsoleLogger(Logger):
         return f"{timedelta(seconds=round(pace * (self._run.total_steps - step)))} left"
 
     def _print(self, step: int, metrics: Metrics, ending: str = "") -> None:
-        self._console.print(
-            " - ".join([f"step:{step}", *(f"{name}:{value:.3f}" for name, value in metrics.items())]) + ending
-        )
+        values = (f"{printable(name)}:{value:.3f}" for name, value in metrics.items())
+        self._console.print(" - ".join([f"step:{step}", *values]) + ending)
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         for sample in samples:  # As Python literals, so that a model's text cannot steer the terminal.

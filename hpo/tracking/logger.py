@@ -29,3 +29,13 @@ class Logger(ABC):
 
     @abstractmethod
     def close(self, failed: bool) -> None: ...
+
+
+class Service(Logger):
+    """A logger that can be out of order. Building one only checks what the user must mend, and cannot hang."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    def abandon(self) -> None:
+        """Called from another thread while a call hangs: end whatever would keep the process from exiting."""

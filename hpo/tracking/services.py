@@ -3,18 +3,23 @@
 import os
 import sys
 import textwrap
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from hpo import atomic
 from hpo.config.saving import argument_without_secrets, without_secrets
-from hpo.errors import HpoError, import_extra
-from hpo.tracking.logger import Logger, Metrics, RunInfo
+from hpo.errors import import_extra
+from hpo.tracking.logger import Metrics, RunInfo, Service
+from hpo.tracking.terminal import warn
 
 _SAMPLE_COLUMNS = ["input", "output", "score"]
 
 
-class TensorBoardLogger(Logger):
+class TensorBoardLogger(Service):
     def __init__(self, run: RunInfo) -> None:
         import_extra("tensorboard", "tensorboard", "trainer.logger=tensorboard")
         from torch.utils.tensorboard import SummaryWriter
@@ -23,7 +28,10 @@ class TensorBoardLogger(Logger):
         folder = Path(named).expanduser() if named else run.folder / "tensorboard"
         # Purging hides the steps that are about to be taken again.
         first_new_step = run.first_step + 1 if run.first_step else 0
-        self._writer = SummaryWriter(folder, purge_step=None if run.config.trainer.val_only else first_new_step)
+        self._open = partial(SummaryWriter, folder, purge_step=None if run.config.trainer.val_only else first_new_step)
+
+    def start(self) -> None:
+        self._writer = self._open()
 
     def log(self, step: int, metrics: Metrics) -> None:
         for name, value in metrics.items():
@@ -38,23 +46,28 @@ class TensorBoardLogger(Logger):
         self._writer.close()
 
 
-class WandbLogger(Logger):
+class WandbLogger(Service):
     def __init__(self, run: RunInfo) -> None:
         self._wandb = import_extra("wandb", "wandb", "trainer.logger=wandb")
-        trainer, id_file = run.config.trainer, run.folder / "wandb_run_id.txt"
+        self._info = run
+
+    def start(self) -> None:
+        run, id_file = self._info, self._info.folder / "wandb_run_id.txt"
         run_id = id_file.read_text().strip() if run.first_step and id_file.exists() else None
+        init = partial(
+            self._wandb.init,
+            project=run.config.trainer.project_name,
+            name=run.config.trainer.experiment_name,
+            config=without_secrets(run.config),
+            dir=os.environ.get("WANDB_DIR") or run.folder,
+            id=run_id,
+        )
         arguments, sys.argv = sys.argv, [*map(argument_without_secrets, sys.argv)]  # wandb records the command line.
         try:
-            self._run = self._wandb.init(
-                project=trainer.project_name,
-                name=trainer.experiment_name,
-                config=without_secrets(run.config),
-                dir=os.environ.get("WANDB_DIR") or run.folder,
-                id=run_id,
-                resume="allow" if run_id else None,
-            )
+            self._run = init(resume="allow" if run_id else None)
         except self._wandb.Error as error:
-            raise HpoError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from error
+            warn(f"wandb could not start, so it records offline, for `wandb sync` to upload. {error}")
+            self._run = init(mode="offline")
         finally:
             sys.argv = arguments
         atomic.write_text(id_file, self._run.id)
@@ -70,3 +83,10 @@ class WandbLogger(Logger):
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+
+    def abandon(self) -> None:
+        """At exit, wandb waits without a limit for its child process, which waits for the server."""
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()

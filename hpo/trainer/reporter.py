@@ -1,7 +1,6 @@
 """What a run says about itself: metrics, samples, and warnings."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,9 @@ from hpo.config.schema import Config
 from hpo.seeding import derive_seed
 from hpo.tracking import Tracker
 from hpo.tracking.logger import Metrics
+from hpo.tracking.terminal import Setbacks, warn
 from hpo.trainer.collector import Collected
+from hpo.trainer.excerpts import excerpts
 from hpo.trainer.groups import Group, Sample, all_samples, failed_parts
 from hpo.trainer.mismatch import MismatchAlarm
 
@@ -19,7 +20,7 @@ from hpo.trainer.mismatch import MismatchAlarm
 class Reporter:
     def __init__(self, config: Config, tracker: Tracker, tokenizer: Any, mismatch: MismatchAlarm) -> None:
         self._config, self._tracker, self._tokenizer = config.trainer, tracker, tokenizer
-        self._mismatch = mismatch
+        self._mismatch, self._setbacks = mismatch, Setbacks()
 
     def metrics(self, step: int, metrics: Metrics) -> None:
         self._tracker.log(step, metrics)
@@ -28,20 +29,27 @@ class Reporter:
     def training_samples(self, step: int, collected: Collected) -> None:
         _warn_of_failures(step, collected.scored)
         self._write(self._config.rollout_data_dir, step, collected.groups)
+        self._keep_excerpts(step, "training", collected.groups)
 
     def validation_samples(self, step: int, groups: Sequence[Group]) -> None:
         _warn_of_failures(step, all_samples(groups))
         self._write(self._config.validation_data_dir, step, groups)
-        if self._config.log_val_generations:
-            # Spread over the whole set, and the same prompts each time.
-            shown = sorted(groups, key=lambda group: derive_seed(group.uid))[: self._config.log_val_generations]
+        # Spread over the whole set, and the same prompts each time.
+        shuffled = sorted(groups, key=lambda group: derive_seed(group.uid))
+        self._keep_excerpts(step, "validation", shuffled)
+        if shown := shuffled[: self._config.log_val_generations]:
             self._tracker.log_samples(step, [self._describe(step, group.samples[0]) for group in shown])
+
+    def _keep_excerpts(self, step: int, split: str, groups: Sequence[Group]) -> None:
+        with self._setbacks.tolerating("keep samples for the report"):
+            self._tracker.samples.add(step, split, excerpts(groups, self._tokenizer, trains=split == "training"))
 
     def _write(self, folder: str | None, step: int, groups: Sequence[Group]) -> None:
         if folder is not None:
             rows = (self._describe(step, sample) for group in groups for sample in group.samples)
             text = "".join(json.dumps(row, ensure_ascii=False, default=str, skipkeys=True) + "\n" for row in rows)
-            atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
+            with self._setbacks.tolerating(f"write samples to {folder}"):
+                atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
 
     def _describe(self, step: int, sample: Sample) -> dict[str, Any]:
         rows = sample.trajectory.rows
@@ -61,8 +69,7 @@ class Reporter:
 
 def _warn_of_failures(step: int, samples: Sequence[Sample]) -> None:
     if failed := [sample for sample in samples if sample.error]:
-        print(
-            f"Warning: at step {step} the {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples, "
-            f"which are left out. The first, from {failed[0].prompt.place}:\n{failed[0].error}",
-            file=sys.stderr,
+        warn(
+            f"at step {step} the {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples, "
+            f"which are left out. The first, from {failed[0].prompt.place}:\n{failed[0].error}"
         )

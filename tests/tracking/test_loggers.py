@@ -1,8 +1,14 @@
+import pytest
+
 from hpo.config import Config
 from hpo.tracking.console import ConsoleLogger
 from hpo.tracking.logger import RunInfo
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.tracking.services import WandbLogger
+from hpo.tracking.terminal import printable
+from hpo.trainer.scoring import padded_view
+from hpo.workers.reward_manager import get_reward_manager_cls
+from tests.support import scripted, tiny
 from tests.support.runs import read_jsonl
 
 SAMPLE = {"input": "Question", "output": "[red]\x1b[2J", "score": 1.0}
@@ -28,6 +34,17 @@ def test_a_terminal_gets_a_bar_with_the_time_left_and_model_text_as_text(tmp_pat
     assert repr(SAMPLE["output"]) in printed
 
 
+def test_no_character_that_steers_a_terminal_is_printed():
+    assert printable("é 猫\t[b]\n\x1b]0;\a\r\x9b\u202e\ud800") == "é 猫\t[b]\n" + r"\x1b]0;\x07\r\x9b\u202e\ud800"
+
+
+@pytest.mark.parametrize("name", ["naive", "prime", "batch", "dapo", "openrlhf"])
+def test_num_examine_prints_a_response_as_text(name, tokenizer, capsys):
+    sample = scripted.sample("one", [([1], tokenizer.encode(SAMPLE["output"]))])
+    get_reward_manager_cls(name)(tokenizer, 1, lambda *_, **__: 1)(padded_view([sample], tiny.END))
+    assert repr(SAMPLE["output"]) in capsys.readouterr().out
+
+
 def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypatch):
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -37,6 +54,7 @@ def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypa
     monkeypatch.setattr("sys.argv", ["main.py", *typed])
     for first_step in (0, 1):
         logger = WandbLogger(RunInfo(config, tmp_path, first_step, total_steps=2))
+        logger.start()
         logger.log(first_step + 1, {"actor/lr": 0.125 + first_step})
         logger.log_samples(first_step + 1, [SAMPLE])
         logger.close(failed=False)

@@ -1,0 +1,67 @@
+"""A logger on a thread of its own, so that neither its errors nor its hangs reach training."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from hpo.tracking.logger import Logger, Metrics, Service
+from hpo.tracking.terminal import Setbacks, warn
+
+ANSWER_SECONDS, CLOSE_SECONDS = 30.0, 60.0
+
+
+class GuardedLogger(Logger):
+    """Calls wait in a queue, so a service that is only late gets them all."""
+
+    def __init__(self, name: str, service: Service) -> None:
+        self._name, self._service = name, service
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._busy_since: float | None = None
+        self._failed = self._has_warned = False
+        self._has_tried_to_start = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name=f"hpo-{name}", daemon=True)
+        self._thread.start()
+        if not self._has_tried_to_start.wait(ANSWER_SECONDS):
+            self._warn_of_delay()
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        since, copy = self._busy_since, dict(metrics)
+        if since is not None and time.monotonic() - since > ANSWER_SECONDS:
+            self._warn_of_delay()
+        self._calls.put(lambda: self._service.log(step, copy))
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._calls.put(lambda: self._service.log_samples(step, samples))
+
+    def close(self, failed: bool) -> None:
+        self._failed = failed
+        self._calls.put(None)
+        try:
+            self._thread.join(CLOSE_SECONDS)
+        finally:  # Ctrl-C ends the wait too.
+            if self._thread.is_alive():
+                warn(f"{self._name} has not finished, and is left behind. metrics.jsonl has all metrics.")
+                self._service.abandon()
+
+    def _warn_of_delay(self) -> None:
+        if not self._has_warned:
+            warn(f"{self._name} has not answered for {ANSWER_SECONDS:g} s. The run goes on, and it may catch up.")
+        self._has_warned = True
+
+    def _serve(self) -> None:
+        setbacks, has_started = Setbacks(), False
+        with setbacks.tolerating(f"start {self._name}"):
+            self._service.start()
+            has_started = True
+        self._has_tried_to_start.set()
+        for call in iter(self._calls.get, None):
+            if has_started:
+                self._busy_since = time.monotonic()
+                with setbacks.tolerating(f"log to {self._name}"):
+                    call()
+                self._busy_since = None
+        if has_started:
+            with setbacks.tolerating(f"close {self._name}"):
+                self._service.close(self._failed)

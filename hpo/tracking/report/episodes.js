@@ -1,0 +1,88 @@
+// The browser for the groups in samples.jsonl.
+
+function partText(part) {
+  return [part.text, part.cut && span("cut", `${count(part.cut, "token")} left out`), part.tail];
+}
+
+function partView(part, hasTurns) {
+  if (part.kind === "context") return div("context", span("tag", "new context"), partText(part));
+  const reward = part.reward == null ? "" : `, reward ${number(part.reward)}`;
+  const end = part.turn && (hasTurns || reward) ? span("tag", `turn ${part.turn}${reward}`) : null;
+  return [span(part.trained ? `${part.kind} trained` : part.kind, partText(part)), end];
+}
+
+// Coloured by how the score stands within its group, which is what the update goes by.
+function standing(episode, group) {
+  if (episode.error) return "failed";
+  const others = group.episodes.filter((each) => !each.error);
+  const lead = sum(others.map((each) => episode.score - each.score));
+  return lead > 0 ? "above" : lead < 0 ? "below" : "level";
+}
+
+const scoreView = (episode, group) =>
+  span(`score ${standing(episode, group)}`, episode.error ? "failed" : number(episode.score));
+
+function episodeView(episode, group) {
+  const facts = [
+    episode.baseline && "greedy baseline",
+    count(episode.tokens, "token"),
+    episode.turns > 1 && count(episode.turns, "turn"),
+    episode.limit && `${episode.limit} limit`,
+    ...Object.entries(episode.extras).map(([name, value]) => `${name}: ${value}`),
+  ];
+  return el(
+    "article",
+    {},
+    scoreView(episode, group),
+    div("text", episode.parts.map((part) => partView(part, episode.turns > 1))),
+    div("facts muted", facts.filter(Boolean).map((fact) => el("bdi", {}, fact))),
+    episode.error && div("text error", episode.error),
+  );
+}
+
+function groupView(group) {
+  const shown = group.episodes.length < group.size ? `${group.episodes.length} of ` : "";
+  const about = span("muted", `${group.place} · ${shown}${count(group.size, "episode")}`);
+  const label = group.label !== null && span("muted", "ground truth ", el("b", {}, group.label));
+  return div(
+    "group",
+    div("spread", about, label),
+    div("text prompt", partText(group.prompt)),
+    group.episodes.map((episode) => episodeView(episode, group)),
+  );
+}
+
+function groupButton(group, index, isCurrent) {
+  const scores = group.episodes.filter((episode) => !episode.error).map((episode) => episode.score);
+  const dots = group.episodes.map((episode) => el("i", { class: `dot ${standing(episode, group)}` }));
+  const head = div("spread", el("b", {}, group.uid), span("muted", scores.length ? number(mean(scores)) : "failed"));
+  return button("group", index, { "aria-pressed": `${isCurrent}` }, head, dots);
+}
+
+function sampleBrowser(allRuns) {
+  const runs = allRuns.filter((run) => run.samples.length);
+  const heading = el("h3", {}, "Samples");
+  if (!runs.length) return div("card", heading, div("empty", "No samples were kept"));
+  const names = runs.map((run) => run.name);
+  const run = runs.find((each) => each.name === chosen("run", names));
+  const splits = [...new Set(run.samples.map((record) => record.split))];
+  const split = chosen("split", splits);
+  const records = run.samples.filter((record) => record.split === split);
+  const steps = records.map((record) => record.step);
+  const at = steps.indexOf(chosen("step", steps, steps.at(-1)));
+  const groups = records[at].groups;
+  const current = chosen("group", [...groups.keys()]);
+  const move = (id, to, arrow) => button("step", to, { id, "aria-label": id, disabled: to === undefined }, arrow);
+  const controls = div(
+    "controls",
+    heading,
+    allRuns.length > 1 && menu("run", names, run.name),
+    splits.map((each) => button("split", each, { "aria-pressed": `${each === split}` }, each)),
+    move("earlier", steps[at - 1], "‹"),
+    menu("step", steps, steps[at], (step) => `step ${step}`),
+    move("later", steps[at + 1], "›"),
+  );
+  const key = div("legend", span("trained", "trained"), span("sampled", "sampled, not trained"), span("observed", "given"));
+  const list = el("nav", {}, groups.map((group, index) => groupButton(group, index, index === current)));
+  return div("card", div("spread", controls, key), div("browser", list, groupView(groups[current])));
+}

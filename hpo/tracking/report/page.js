@@ -1,0 +1,59 @@
+// The page's sections.
+
+const { charts, runs, written } = JSON.parse(document.getElementById("data").textContent);
+const compares = runs.length > 1;
+runs.forEach((run, index) => (run.colour = COLOURS[index % COLOURS.length]));
+
+const section = (id, ...children) => fill(document.getElementById(id), children);
+const runName = (run) => [compares && swatch(run.colour), run.name];
+
+function firstAndLast(run, title) {
+  const series = finite(seriesOf(run, chosen(title, charts[title])));
+  if (!series.length) return "–";
+  return [series.length > 1 && span("muted", `${number(series[0][1])} → `), number(series.at(-1)[1])];
+}
+
+function summary(run) {
+  const steps = finite(seriesOf(run, "timing_s/step"));
+  const figures = {
+    Step: run.last_step.toLocaleString("en"),
+    Reward: firstAndLast(run, "Reward"),
+    Validation: firstAndLast(run, "Validation"),
+    "Mean step": steps.length ? duration(mean(steps.map(([, seconds]) => seconds))) : "–",
+    Time: duration(spent(phaseTimes(run), ...Object.keys(PHASES))),
+  };
+  const name = div("name", el("h1", {}, runName(run)), div("muted", run.config["actor_rollout_ref.model.path"]));
+  const tiles = Object.entries(figures).map(([label, value]) => div("tile", div("muted", label), el("b", {}, value)));
+  return div("run", name, tiles);
+}
+
+function configTable(keys) {
+  const row = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
+  const rows = keys.map((key) => row("td", [key, ...runs.map((run) => run.config[key] ?? "–")]));
+  return el("table", {}, compares && row("th", ["Key", ...runs.map(runName)]), rows);
+}
+
+function showConfig() {
+  const known = runs.map((run) => run.config).filter((config) => Object.keys(config).length);
+  const keys = [...new Set(known.flatMap(Object.keys))];
+  const differing = keys.filter((key) => known.some((config) => config[key] !== known[0][key]));
+  const none = known.length > 1 ? "None" : "Unknown, for lack of a config.yaml";
+  const table = differing.length ? configTable(differing) : div("muted", none);
+  section("differences", compares && div("card", el("h3", {}, "Keys that differ"), table));
+  const all = el("details", { class: "card" }, el("summary", {}, "Configuration"), configTable(keys));
+  section("config", keys.length > 0 && all, div("muted", `Written by hpo on ${written}`));
+}
+
+function showChoices() {
+  const focused = document.activeElement.id;
+  section("summary", runs.map(summary));
+  section("curves", Object.entries(charts).map(([title, names]) => chart(title, names, runs)));
+  section("samples", sampleBrowser(runs));
+  document.getElementById(focused)?.focus({ preventScroll: true });
+}
+
+document.title = `${runs.map((run) => run.name).join(" vs ")} · hpo`;
+section("time", runs.map((run) => timeChart(run, compares ? ["Time of ", run.name] : "Time")));
+showConfig();
+showChoices();
+addEventListener("hashchange", showChoices);

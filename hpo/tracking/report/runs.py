@@ -1,0 +1,90 @@
+"""What the page shows of each run directory."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hpo.errors import HpoError
+from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.samples_file import SamplesFile
+from hpo.tracking.terminal import warn
+
+# Each chart offers the metrics that match its patterns, and starts with the first.
+_CHARTS = {
+    "Reward": ("critic/score/mean", "critic/rewards/mean", "reward/*/mean", "reward/error_rate"),
+    "Validation": ("val-core/*/mean@*", "val-core/*", "val-env/*"),
+    "Length": ("response_length/mean", "response_length/*", "prompt_length/mean", "episode/turns/mean"),
+    "Entropy": ("actor/entropy",),
+    "KL": ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl", "rollout_corr/kl"),
+    "Engine mismatch": ("rollout/logprob_diff_mean", "rollout/logprob_diff_max", "rollout/staleness_*"),
+}
+
+
+def find_runs(names: Sequence[Path]) -> list[Path]:
+    """The folders that a user named, each once. Raises for one that holds no run."""
+    for folder in (folders := [name.expanduser() for name in names]):
+        if not folder.is_dir():
+            raise HpoError(f"{folder} is not a folder. Name a run directory (trainer.default_local_dir).")
+        if not (file := MetricsFile(folder)).path.exists():
+            near = [*sorted(folder.glob("*/metrics.jsonl")), *folder.resolve().parent.glob("metrics.jsonl")]
+            hint = f" Did you mean {near[0].parent}?" if near else ""
+            raise HpoError(f"{folder} is not a run directory: it has no metrics.jsonl.{hint}")
+        if not file.steps:
+            raise HpoError(f"{file.path} holds no step.")
+    return list(dict.fromkeys(folder.resolve() for folder in folders))
+
+
+def read_runs(folders: Sequence[Path]) -> dict[str, Any]:
+    folders = [folder.resolve() for folder in folders]
+    above = os.path.commonpath([folder.parent for folder in folders])
+    tables = [MetricsFile(folder).rows() for folder in folders]
+    names = sorted({name for table in tables for row in table.values() for name in row})
+    charts = {
+        title: list(dict.fromkeys(name for pattern in patterns for name in names if fnmatchcase(name, pattern)))
+        for title, patterns in _CHARTS.items()
+    }
+    shown = {name for chart in charts.values() for name in chart} | {n for n in names if n.startswith("timing_s/")}
+    runs = [
+        {
+            "name": str(folder.relative_to(above)),
+            "last_step": max(table, default=0),
+            "series": {name: _series(table, name) for name in sorted(shown)},
+            "config": _config(folder / "config.yaml"),
+            "samples": SamplesFile(folder).read(),
+        }
+        for folder, table in zip(folders, tables, strict=True)
+    ]
+    return {"charts": charts, "runs": runs}
+
+
+def _series(table: dict[int, dict[str, Any]], name: str) -> list[tuple[int, float | None]]:
+    return [(step, _rounded(table[step][name])) for step in sorted(table) if name in table[step]]
+
+
+def _rounded(value: Any) -> float | None:
+    """None for whatever is not a finite number."""
+    return float(f"{value:.6g}") if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
+
+
+def _config(path: Path) -> dict[str, str]:
+    try:
+        return dict(_flattened(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))))
+    except FileNotFoundError:
+        return {}
+    except yaml.YAMLError:
+        warn(f"{path} is not valid YAML, so the report leaves it out.")
+        return {}
+
+
+def _flattened(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flattened(item, *keys, str(key))
+    elif keys:
+        yield ".".join(keys), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

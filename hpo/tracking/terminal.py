@@ -1,0 +1,32 @@
+"""Printing text that a model may have written, and warning of what went wrong beside training."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """With escapes in place of the characters that could steer a terminal. Line feeds and tabs stay."""
+    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Setbacks:
+    """Failures that training outlives. Each action's is told once, and again only if it has worked in between."""
+
+    def __init__(self) -> None:
+        self._failing: set[str] = set()
+
+    @contextmanager
+    def tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if action not in self._failing:
+                warn(f"could not {action}, which does not stop the run. {type(error).__name__}: {error}")
+            self._failing.add(action)
+        else:
+            self._failing.discard(action)

@@ -1,0 +1,164 @@
+import errno
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from hpo.config import Config
+from hpo.errors import ConfigError
+from hpo.tracking import Tracker, guarded
+from hpo.tracking.logger import RunInfo
+from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.services import TensorBoardLogger, WandbLogger
+from tests.support.runs import REPOSITORY, is_running, read_jsonl, wait_until
+
+ROWS = [{"step": step, "a": step} for step in (1, 2, 3)]
+REAL_WANDB = """
+import pathlib, sys, psutil
+from hpo.config import Config
+from hpo.tracking import Tracker, guarded
+from hpo.tracking.logger import RunInfo
+from hpo.tracking.metrics_file import MetricsFile
+
+config, folder = Config(), pathlib.Path.cwd()
+config.trainer.logger = ["wandb"]
+with Tracker(RunInfo(config, folder, 0, 1), MetricsFile(folder)) as tracker:
+    tracker.log(1, {"actor/lr": 0.125})
+    (child,) = psutil.Process().children()
+    print(child.pid)
+    if sys.argv[1] == "hangs":
+        child.suspend()
+        guarded.CLOSE_SECONDS = 0.1
+"""
+
+
+def tracker_for(folder, *loggers):
+    config = Config()
+    config.trainer.logger = list(loggers)
+    return Tracker(RunInfo(config, folder, 0, 3), MetricsFile(folder))
+
+
+@contextmanager
+def disk_full_at(size):
+    """The system then writes what fits into a file, and refuses the rest."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture(params=[("wandb", WandbLogger), ("tensorboard", TensorBoardLogger)], ids=lambda pair: pair[0])
+def service(request, monkeypatch):
+    """Its name, its class with methods that do nothing, and the steps that it was given."""
+    name, service_class = request.param
+    steps = []
+    for method in ("start", "close", "abandon"):
+        monkeypatch.setattr(service_class, method, lambda *_: None)
+    monkeypatch.setattr(service_class, "log", lambda self, step, metrics: steps.append(step))
+    return name, service_class, steps
+
+
+@pytest.mark.parametrize("method", ["start", "log", "close"])
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+def test_a_service_out_of_order_warns_and_the_metrics_stay_whole(tmp_path, monkeypatch, capsys, service, method, fault):
+    (name, service_class, _), released = service, threading.Event()
+
+    def broken(*_):
+        if fault == "raises":
+            raise ConnectionError("no route")
+        released.wait()
+
+    monkeypatch.setattr(service_class, method, broken)
+    if fault == "hangs":
+        monkeypatch.setattr(guarded, "ANSWER_SECONDS", 0.05)
+        monkeypatch.setattr(guarded, "CLOSE_SECONDS", 0.05)
+    with tracker_for(tmp_path, name) as tracker:
+        for step in (1, 2, 3):
+            tracker.log(step, {"a": step})
+    released.set()
+    expected = "ConnectionError: no route" if fault == "raises" else f"{name} has not finished"
+    assert capsys.readouterr().err.count(expected) == 1
+    assert read_jsonl(tmp_path / "metrics.jsonl") == ROWS and (tmp_path / "report.html").exists()
+
+
+def test_a_service_that_is_only_late_is_reported_and_gets_every_step(tmp_path, monkeypatch, capsys, service):
+    (name, service_class, steps), entered, released = service, threading.Event(), threading.Event()
+    monkeypatch.setattr(service_class, "log_samples", lambda *_: (entered.set(), released.wait()))
+    with tracker_for(tmp_path, name) as tracker:
+        tracker.log_samples(0, [])
+        entered.wait()
+        monkeypatch.setattr(guarded, "ANSWER_SECONDS", 0)
+        for step in (1, 2, 3):
+            tracker.log(step, {"a": step})
+        assert capsys.readouterr().err.count(f"{name} has not answered") == 1 and not steps
+        released.set()
+    assert steps == [1, 2, 3]
+
+
+def test_a_missing_extra_is_no_outage(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ConfigError, match=r"pip install '.\[wandb\]'"):
+        tracker_for(tmp_path, "wandb")
+
+
+@pytest.mark.parametrize("ending", ["closes", "hangs"])
+def test_wandb_without_its_server_records_offline_and_lets_the_process_exit(tmp_path, ending):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))  # Not listening, so it refuses connections.
+        settings = {"MODE": "online", "BASE_URL": "http://{}:{}".format(*server.getsockname()), "API_KEY": "0" * 40}
+        settings |= {"INIT_TIMEOUT": 0.2} | {f"{name}_DIR": tmp_path for name in ("DATA", "CACHE", "CONFIG")}
+        environment = os.environ | {f"WANDB_{name}": str(value) for name, value in settings.items()}
+        done = subprocess.run(
+            [sys.executable, "-c", REAL_WANDB, ending],
+            env=environment | {"PYTHONPATH": str(REPOSITORY)},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
+    assert done.returncode == 0 and "records offline" in done.stderr and "Traceback" not in done.stderr, done.stderr
+    wait_until(lambda: not is_running(int(done.stdout)))
+    if ending == "closes":
+        assert b"actor/lr" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    else:
+        assert "wandb has not finished" in done.stderr
+
+
+def test_a_full_disk_warns_once_and_the_metrics_follow_when_there_is_room(tmp_path, capsys):
+    with tracker_for(tmp_path) as tracker:
+        tracker.log(1, {"a": 1})
+        report = (tmp_path / "report.html").read_text()
+        with disk_full_at(len(json.dumps(ROWS[0])) + 5):
+            tracker.log(2, {"a": 2})
+            tracker.log(3, {"a": 3, "timing_s/save_checkpoint": 1})
+        assert read_jsonl(tmp_path / "metrics.jsonl") == ROWS[:1] and (tmp_path / "report.html").read_text() == report
+    assert [row["a"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2, 3]
+    assert (tmp_path / "report.html").read_text() != report
+    warnings = capsys.readouterr().err
+    assert warnings.count("metrics.jsonl") == warnings.count("report.html") == 1
+
+
+def test_samples_are_whole_again_after_a_full_disk(tmp_path):
+    samples, groups = tracker_for(tmp_path).samples, [{"episodes": [{}]}]
+    samples.add(1, "training", groups)
+    with disk_full_at(samples.path.stat().st_size + 5), pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+        samples.add(2, "training", groups)
+    samples.add(3, "training", groups)
+    assert [each["step"] for each in read_jsonl(samples.path)] == [1, 2, 3]
+
+
+def test_a_run_trains_though_no_sample_report_or_event_can_be_written(job, capsys):
+    for name in ("run/samples.jsonl", "run/report.html", "dumps/1.jsonl"):
+        (job.folder / name).mkdir(parents=True)
+    tensorboard = ["trainer.logger=[tensorboard]", f"trainer.tensorboard_dir={job.data}/events"]
+    assert len(job.run(f"trainer.rollout_data_dir={job.folder / 'dumps'}", *tensorboard)) == 2
+    warnings = capsys.readouterr().err
+    assert all(each in warnings for each in ("keep samples", "report.html", "write samples to", "start tensorboard"))
