@@ -44,6 +44,7 @@ class GuardedLogger(Logger):
             if self._thread.is_alive():
                 warn(f"{self._name} has not finished, and is left behind. metrics.jsonl has all metrics.")
                 self._service.abandon()
+                self._thread.join(CLOSE_SECONDS / 30)  # A thread that prints while Python exits can abort it.
 
     def _warn_of_delay(self) -> None:
         if not self._has_warned:

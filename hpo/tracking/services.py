@@ -65,7 +65,7 @@ class WandbLogger(Service):
         arguments, sys.argv = sys.argv, [*map(argument_without_secrets, sys.argv)]  # wandb records the command line.
         try:
             self._run = init(resume="allow" if run_id else None)
-        except self._wandb.Error as error:
+        except Exception as error:
             warn(f"wandb could not start, so it records offline, for `wandb sync` to upload. {error}")
             self._run = init(mode="offline")
         finally:

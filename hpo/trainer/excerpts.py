@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ def excerpts(groups: Sequence[Group], tokenizer: Any, trains: bool) -> list[dict
 def _group(group: Group, tokenizer: Any, trained: list[Sample]) -> dict[str, Any]:
     samples, prompt = _across_scores(group.everything), group.samples[0].prompt
     prompt_ids = next((row.prompt_ids for sample in samples for row in sample.trajectory.rows), prompt.token_ids)
+    scores = [sample.score for sample in group.samples if not sample.error]
     episodes = []
     for sample in samples:
         parts = _without_middle(list(_parts(sample.trajectory, prompt_ids, sample in trained)))
@@ -47,6 +49,7 @@ def _group(group: Group, tokenizer: Any, trained: list[Sample]) -> dict[str, Any
         "place": _shortened(prompt.place),
         "label": None if prompt.label is None else _shortened(prompt.label),
         "size": len(group.everything),
+        "mean": mean(scores) if scores else None,  # Exact, so that equal scores equal their mean.
         "prompt": _decoded(_Part("context", prompt_ids), _PROMPT_TOKENS, tokenizer),
         "episodes": episodes,
     }

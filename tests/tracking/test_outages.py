@@ -2,11 +2,11 @@ import errno
 import json
 import os
 import resource
-import socket
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -20,7 +20,7 @@ from tests.support.runs import REPOSITORY, is_running, read_jsonl, wait_until
 
 ROWS = [{"step": step, "a": step} for step in (1, 2, 3)]
 REAL_WANDB = """
-import pathlib, sys, psutil
+import pathlib, psutil
 from hpo.config import Config
 from hpo.tracking import Tracker, guarded
 from hpo.tracking.logger import RunInfo
@@ -28,13 +28,14 @@ from hpo.tracking.metrics_file import MetricsFile
 
 config, folder = Config(), pathlib.Path.cwd()
 config.trainer.logger = ["wandb"]
-with Tracker(RunInfo(config, folder, 0, 1), MetricsFile(folder)) as tracker:
-    tracker.log(1, {"actor/lr": 0.125})
-    (child,) = psutil.Process().children()
-    print(child.pid)
-    if sys.argv[1] == "hangs":
-        child.suspend()
-        guarded.CLOSE_SECONDS = 0.1
+for hangs in (False, True):
+    with Tracker(RunInfo(config, folder, 0, 1), MetricsFile(folder)) as tracker:
+        tracker.log(1, {"actor/lr": 0.125})
+        if hangs:
+            (child,) = psutil.Process().children()
+            (folder / "pid").write_text(str(child.pid))
+            child.suspend()
+            guarded.CLOSE_SECONDS = 0.1
 """
 
 
@@ -109,27 +110,25 @@ def test_a_missing_extra_is_no_outage(tmp_path, monkeypatch):
         tracker_for(tmp_path, "wandb")
 
 
-@pytest.mark.parametrize("ending", ["closes", "hangs"])
-def test_wandb_without_its_server_records_offline_and_lets_the_process_exit(tmp_path, ending):
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))  # Not listening, so it refuses connections.
-        settings = {"MODE": "online", "BASE_URL": "http://{}:{}".format(*server.getsockname()), "API_KEY": "0" * 40}
-        settings |= {"INIT_TIMEOUT": 0.2} | {f"{name}_DIR": tmp_path for name in ("DATA", "CACHE", "CONFIG")}
-        environment = os.environ | {f"WANDB_{name}": str(value) for name, value in settings.items()}
-        done = subprocess.run(
-            [sys.executable, "-c", REAL_WANDB, ending],
-            env=environment | {"PYTHONPATH": str(REPOSITORY)},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=100,
-        )
-    assert done.returncode == 0 and "records offline" in done.stderr and "Traceback" not in done.stderr, done.stderr
-    wait_until(lambda: not is_running(int(done.stdout)))
-    if ending == "closes":
-        assert b"actor/lr" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-    else:
-        assert "wandb has not finished" in done.stderr
+def test_wandb_without_its_server_records_offline_and_its_hang_lets_the_process_exit(tmp_path, monkeypatch):
+    class Gone(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(404)  # Where there is no answer, wandb spends 10 s on retries.
+
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # Or it would share the process of an earlier test.
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    with HTTPServer(("127.0.0.1", 0), Gone) as server:
+        settings = {"MODE": "online", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "0" * 40}
+        for name, value in (settings | {f"{name}_DIR": tmp_path for name in ("DATA", "CACHE", "CONFIG")}).items():
+            monkeypatch.setenv(f"WANDB_{name}", str(value))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        done = subprocess.run([sys.executable, "-c", REAL_WANDB], cwd=tmp_path, capture_output=True, timeout=100)
+        server.shutdown()
+    warnings = done.stderr.decode()
+    assert done.returncode == 0 and "Traceback" not in warnings, warnings
+    assert (warnings.count("records offline"), warnings.count("wandb has not finished")) == (2, 1)
+    assert any(b"actor/lr" in path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
 
 def test_a_full_disk_warns_once_and_the_metrics_follow_when_there_is_room(tmp_path, capsys):

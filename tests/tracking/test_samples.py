@@ -62,7 +62,7 @@ def test_the_selection_has_the_best_the_worst_and_a_failure(tokenizer):
     shown = excerpts(groups, tokenizer, trains=True)
     assert [(group["uid"], group["size"]) for group in shown] == [("0", 16), ("1", 16), ("2", 16), ("7", 16)]
     assert [episode["score"] for episode in shown[0]["episodes"]] == [15, 13, 11, 9, 6, 4, 2, 0]
-    assert shown[3]["episodes"][-1]["error"] == "no token was sampled"
+    assert shown[0]["mean"] == 7.5 and shown[3]["episodes"][-1]["error"] == "no token was sampled"
 
 
 @pytest.mark.parametrize("turns", [1, 512])

@@ -62,7 +62,8 @@ function curve(series, color, x, y) {
     const moves = points.map(([step, v], i) => (v === null ? "" : `${hasValue(i - 1) ? "L" : "M"}${x(step)},${y(v)}`));
     return el("path", { class: kind, d: moves.join("") });
   };
-  const lines = series.length > SMOOTH_ABOVE ? [line(series, "raw"), line(smoothed(series), "line")] : line(series, "line");
+  const isLong = series.length > SMOOTH_ABOVE;
+  const lines = isLong ? [line(series, "raw"), line(smoothed(series), "line")] : line(series, "line");
   const dotted = finite(series.filter((_, i) => series.length <= 40 || !(hasValue(i - 1) || hasValue(i + 1))));
   const dots = dotted.map(([step, value]) => el("circle", { cx: x(step), cy: y(value), r: 2.5 }));
   const gaps = series.filter(([, value]) => value === null).map(([step]) => `M${x(step)},${MARGIN.top}v8`);

@@ -14,9 +14,7 @@ function partView(part, hasTurns) {
 // Coloured by how the score stands within its group, which is what the update goes by.
 function standing(episode, group) {
   if (episode.error) return "failed";
-  const others = group.episodes.filter((each) => !each.error);
-  const lead = sum(others.map((each) => episode.score - each.score));
-  return lead > 0 ? "above" : lead < 0 ? "below" : "level";
+  return episode.score > group.mean ? "above" : episode.score < group.mean ? "below" : "level";
 }
 
 const scoreView = (episode, group) =>
@@ -53,9 +51,8 @@ function groupView(group) {
 }
 
 function groupButton(group, index, isCurrent) {
-  const scores = group.episodes.filter((episode) => !episode.error).map((episode) => episode.score);
   const dots = group.episodes.map((episode) => el("i", { class: `dot ${standing(episode, group)}` }));
-  const head = div("spread", el("b", {}, group.uid), span("muted", scores.length ? number(mean(scores)) : "failed"));
+  const head = div("spread", el("b", {}, group.uid), span("muted", group.mean === null ? "failed" : number(group.mean)));
   return button("group", index, { "aria-pressed": `${isCurrent}` }, head, dots);
 }
 
