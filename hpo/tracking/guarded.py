@@ -23,8 +23,12 @@ class GuardedLogger(Logger):
         self._has_tried_to_start = threading.Event()
         self._thread = threading.Thread(target=self._serve, name=f"hpo-{name}", daemon=True)
         self._thread.start()
-        if not self._has_tried_to_start.wait(ANSWER_SECONDS):
-            self._warn_of_delay()
+        try:
+            if not self._has_tried_to_start.wait(ANSWER_SECONDS):
+                self._warn_of_delay()
+        except KeyboardInterrupt:
+            service.abandon()
+            raise
 
     def log(self, step: int, metrics: Metrics) -> None:
         since, copy = self._busy_since, dict(metrics)

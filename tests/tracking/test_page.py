@@ -95,7 +95,9 @@ def test_a_run_has_curves_times_and_episodes_whose_text_stays_text(show, folders
     assert texts(body, 'class="sampled trained"') == replies == texts(body, 'class="sampled"')[1:]
     assert "Again." in texts(body, 'class="observed"')[1]
     assert texts(body, 'class="tag"')[:2] == ["turn 1, reward 0.25", "turn 2, reward 0.25"]
-    assert texts(body, r'class="score \w+"') == ["0.5", "failed"] and texts(body, 'class="text error"') == [MARKUP]
+    assert texts(body, r'class="score (?:level|failed)"') == ["0.5", "failed"] and texts(
+        body, 'class="text error"'
+    ) == [MARKUP]
     assert {"training-5-0", MARKUP} <= set(texts(body, "<b")) and f"{MARKUP}: {MARKUP}" in texts(body, "<bdi")
 
 

@@ -123,18 +123,20 @@ function timeChart(run, title) {
   const [steps, phases] = [phaseTimes(run), Object.keys(PHASES)];
   const total = spent(steps, ...phases);
   if (!total) return div("card", div("empty", "No step was timed"));
-  const size = Math.ceil(steps.length / MOST_BARS);
-  const bars = Array.from({ length: Math.ceil(steps.length / size) }, (_, i) => steps.slice(i * size, (i + 1) * size));
+  const length = Math.min(steps.length, MOST_BARS);
+  const edge = (index) => Math.round((index * steps.length) / length);
+  const bars = Array.from({ length }, (_, index) => steps.slice(edge(index), edge(index + 1)));
   const highest = Math.max(...bars.map((bar) => spent(bar, ...phases) / bar.length));
   const stack = (bar, x, y) => {
     const [first, last] = [bar[0][0], bar.at(-1)[0]];
     const [middle, width] = [x((first + last) / 2), Math.min((x(last + 0.5) - x(first - 0.5)) * 0.8, 56)];
     let top = 0;
     return phases.filter((phase) => spent(bar, phase)).map((phase) => {
-      const [[label, fill], seconds, base] = [PHASES[phase], spent(bar, phase) / bar.length, y(top)];
+      const [[label, colour], seconds, base] = [PHASES[phase], spent(bar, phase) / bar.length, y(top)];
       top += seconds;
       const hint = `${first === last ? `Step ${first}` : `Steps ${first} to ${last}`}: ${label}, ${duration(seconds)}`;
-      return el("rect", { x: middle - width / 2, width, y: y(top), height: base - y(top), fill }, el("title", {}, hint));
+      const box = { x: middle - width / 2, width, y: y(top), height: base - y(top) };
+      return el("rect", { ...box, fill: colour }, el("title", {}, hint));
     });
   };
   const range = [steps[0][0] - 0.5, steps.at(-1)[0] + 0.5];
@@ -143,7 +145,7 @@ function timeChart(run, title) {
     const share = el("b", {}, `${((100 * spent(steps, phase)) / total).toFixed(1)}%`);
     return span("reading", swatch(PHASES[phase][1]), `${PHASES[phase][0]} `, share);
   });
-  const unit = size > 1 ? `seconds a step, in means of ${size}` : "seconds a step";
+  const unit = length < steps.length ? "seconds a step, as means of neighbouring steps" : "seconds a step";
   const caption = el("figcaption", {}, el("h3", {}, title), span("muted", unit));
   return el("figure", { class: "card" }, caption, svg, div("legend", shares));
 }

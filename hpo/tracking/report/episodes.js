@@ -52,8 +52,8 @@ function groupView(group) {
 
 function groupButton(group, index, isCurrent) {
   const dots = group.episodes.map((episode) => el("i", { class: `dot ${standing(episode, group)}` }));
-  const head = div("spread", el("b", {}, group.uid), span("muted", group.mean === null ? "failed" : number(group.mean)));
-  return button("group", index, { "aria-pressed": `${isCurrent}` }, head, dots);
+  const score = span("muted", group.mean === null ? "failed" : number(group.mean));
+  return button("group", index, { "aria-pressed": `${isCurrent}` }, div("spread", el("b", {}, group.uid), score), dots);
 }
 
 function sampleBrowser(allRuns) {
@@ -79,7 +79,8 @@ function sampleBrowser(allRuns) {
     menu("step", steps, steps[at], (step) => `step ${step}`),
     move("later", steps[at + 1], "›"),
   );
-  const key = div("legend", span("trained", "trained"), span("sampled", "sampled, not trained"), span("observed", "given"));
+  const marks = { trained: "trained", sampled: "sampled, not trained", observed: "given" };
+  const key = div("legend", Object.entries(marks).map(([kind, meaning]) => span(kind, meaning)));
   const list = el("nav", {}, groups.map((group, index) => groupButton(group, index, index === current)));
   return div("card", div("spread", controls, key), div("browser", list, groupView(groups[current])));
 }

@@ -44,10 +44,16 @@ function showConfig() {
   section("config", keys.length > 0 && all, div("muted", `Written by hpo on ${written}`));
 }
 
+let drawnMetrics; // Long curves are slow to draw, so moving among the samples leaves them alone.
+
 function showChoices() {
   const focused = document.activeElement.id;
-  section("summary", runs.map(summary));
-  section("curves", Object.entries(charts).map(([title, names]) => chart(title, names, runs)));
+  const metrics = Object.entries(charts).map(([title, names]) => chosen(title, names)).join();
+  if (metrics !== drawnMetrics) {
+    section("summary", runs.map(summary));
+    section("curves", Object.entries(charts).map(([title, names]) => chart(title, names, runs)));
+    drawnMetrics = metrics;
+  }
   section("samples", sampleBrowser(runs));
   document.getElementById(focused)?.focus({ preventScroll: true });
 }
