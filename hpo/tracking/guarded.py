@@ -9,7 +9,7 @@ from typing import Any
 from hpo.tracking.logger import Logger, Metrics, Service
 from hpo.tracking.terminal import Setbacks, warn
 
-ANSWER_SECONDS, CLOSE_SECONDS = 30.0, 60.0
+ANSWER_SECONDS, CLOSE_SECONDS, GRACE_SECONDS = 30.0, 60.0, 3.0
 
 
 class GuardedLogger(Logger):
@@ -27,7 +27,7 @@ class GuardedLogger(Logger):
             if not self._has_tried_to_start.wait(ANSWER_SECONDS):
                 self._warn_of_delay()
         except KeyboardInterrupt:
-            service.abandon()
+            self._abandon()
             raise
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -47,8 +47,13 @@ class GuardedLogger(Logger):
         finally:  # Ctrl-C ends the wait too.
             if self._thread.is_alive():
                 warn(f"{self._name} has not finished, and is left behind. metrics.jsonl has all metrics.")
-                self._service.abandon()
-                self._thread.join(CLOSE_SECONDS / 30)  # A thread that prints while Python exits can abort it.
+                self._abandon()
+
+    def _abandon(self) -> None:
+        ending = threading.Thread(target=self._service.abandon, daemon=True)  # That may hang too.
+        ending.start()
+        for thread in (ending, self._thread):  # A thread that prints while Python exits can abort it.
+            thread.join(GRACE_SECONDS)
 
     def _warn_of_delay(self) -> None:
         if not self._has_warned:

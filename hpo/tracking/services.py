@@ -90,3 +90,5 @@ class WandbLogger(Service):
             with suppress(psutil.Error):
                 if child.name() == "wandb-core":
                     child.kill()
+        with suppress(Exception, SystemExit):  # It fails for the lack of that process, but removes the exit hook.
+            self._wandb.teardown()

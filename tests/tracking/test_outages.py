@@ -79,8 +79,8 @@ def test_a_service_out_of_order_warns_and_the_metrics_stay_whole(tmp_path, monke
 
     monkeypatch.setattr(service_class, method, broken)
     if fault == "hangs":
-        monkeypatch.setattr(guarded, "ANSWER_SECONDS", 0.05)
-        monkeypatch.setattr(guarded, "CLOSE_SECONDS", 0.05)
+        for wait in ("ANSWER", "CLOSE", "GRACE"):
+            monkeypatch.setattr(guarded, f"{wait}_SECONDS", 0.02)
     with tracker_for(tmp_path, name) as tracker:
         for step in (1, 2, 3):
             tracker.log(step, {"a": step})
