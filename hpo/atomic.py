@@ -12,9 +12,12 @@ _PARTIAL, _DISCARDED = "partial", "discarded"
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_twin(path, _PARTIAL)
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # On a full disk, half a file would take the last room.
     sync(path.parent)
 
 

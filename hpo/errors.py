@@ -63,7 +63,7 @@ def exit_on_error() -> Iterator[None]:
     try:
         yield
     except HpoError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -84,6 +84,11 @@ def as_config_error(action: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ConfigError(f"{action} failed:\n{user_traceback(error)}") from error
+
+
+def printable(text: str) -> str:
+    """With escapes in place of the characters that could steer a terminal. Line feeds and tabs stay."""
+    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

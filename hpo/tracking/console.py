@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from hpo.errors import printable
 from hpo.tracking.logger import Logger, Metrics, RunInfo
-from hpo.tracking.terminal import printable
 
 _SHOWN = ("critic/score/mean", "response_length/mean", "actor/entropy", "actor/grad_norm", "timing_s/step")
 _SHOWN_UNLESS_ZERO = ("reward/error_rate", "actor/skipped_updates", "critic/skipped_updates")

@@ -1,13 +1,10 @@
-"""Printing text that a model may have written, and warning of what went wrong beside training."""
+"""Warning of what went wrong beside training, in words that may quote a model."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-def printable(text: str) -> str:
-    """With escapes in place of the characters that could steer a terminal. Line feeds and tabs stay."""
-    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+from hpo.errors import printable
 
 
 def warn(message: str) -> None:

@@ -15,7 +15,7 @@ from hpo.data.dataset import PromptDataset, load_records
 from hpo.data.readers import Record
 from hpo.data.rendering import PromptRenderer
 from hpo.data.sampler import PromptSampler
-from hpo.errors import ConfigError, DataError, WorkerError
+from hpo.errors import ConfigError, DataError, WorkerError, printable
 from hpo.models.determinism import make_torch_deterministic
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plugins import import_plugins
@@ -72,7 +72,8 @@ def run(config: Config, layout: Layout, passes: Passes) -> Metrics:
             except WorkerError as error:
                 if restart > config.trainer.max_restarts:
                     raise
-                print(f"{error}\nRestart {restart} of {config.trainer.max_restarts}.", file=sys.stderr, flush=True)
+                notice = f"{error}\nRestart {restart} of {config.trainer.max_restarts}."
+                print(printable(notice), file=sys.stderr, flush=True)
         # Whatever checkpoint the run began with, it now goes on from its own latest.
         if job.owns_directory and latest_in(Checkpoints(config.trainer).folder):
             config = replace(config, trainer=replace(config.trainer, resume_mode="auto"))

@@ -1,11 +1,11 @@
 import pytest
 
 from hpo.config import Config
+from hpo.errors import RewardError, exit_on_error, printable
 from hpo.tracking.console import ConsoleLogger
 from hpo.tracking.logger import RunInfo
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.tracking.services import WandbLogger
-from hpo.tracking.terminal import printable
 from hpo.trainer.scoring import padded_view
 from hpo.workers.reward_manager import get_reward_manager_cls
 from tests.support import scripted, tiny
@@ -36,6 +36,12 @@ def test_a_terminal_gets_a_bar_with_the_time_left_and_model_text_as_text(tmp_pat
 
 def test_no_character_that_steers_a_terminal_is_printed():
     assert printable("é 猫\t[b]\n\x1b]0;\a\r\x9b\u202e\ud800") == "é 猫\t[b]\n" + r"\x1b]0;\x07\r\x9b\u202e\ud800"
+
+
+def test_an_error_that_ends_the_run_quotes_a_response_as_text(capsys):
+    with pytest.raises(SystemExit), exit_on_error():
+        raise RewardError(SAMPLE["output"])
+    assert capsys.readouterr().err == "Error: [red]\\x1b[2J\n"
 
 
 @pytest.mark.parametrize("name", ["naive", "prime", "batch", "dapo", "openrlhf"])

@@ -139,6 +139,7 @@ def test_a_full_disk_warns_once_and_the_metrics_follow_when_there_is_room(tmp_pa
             tracker.log(2, {"a": 2})
             tracker.log(3, {"a": 3, "timing_s/save_checkpoint": 1})
         assert read_jsonl(tmp_path / "metrics.jsonl") == ROWS[:1] and (tmp_path / "report.html").read_text() == report
+        assert not list(tmp_path.glob(".*.partial"))
     assert [row["a"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2, 3]
     assert (tmp_path / "report.html").read_text() != report
     warnings = capsys.readouterr().err
