@@ -81,7 +81,7 @@ def manual_commands():
             yield pytest.param(arguments, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] if needs_ray else [])
 
 
-@pytest.mark.parametrize("arguments", manual_commands())
+@pytest.mark.parametrize("arguments", list(manual_commands()))
 def test_the_manuals_training_commands(arguments, small, tmp_path, capsys):
     if re.search(
         "nnodes|name=(vllm|sglang)", " ".join(arguments)
@@ -101,7 +101,9 @@ def test_the_manuals_training_commands(arguments, small, tmp_path, capsys):
 def test_the_manuals_other_commands(job, monkeypatch):
     monkeypatch.chdir(job.folder)
     commands = [
-        shlex.split(rest, comments=True) for page in PAGES for rest in re.findall("^hpo (.*)", page.read_text(), re.M)
+        shlex.split(rest, comments=True)
+        for page in PAGES
+        for rest in re.findall("^hpo ((?:export|report) .*)", page.read_text(), re.M)
     ]
     for name in {
         word.partition("/global_step")[0] for words in commands for word in words if word.startswith("checkpoints/")
