@@ -18,7 +18,7 @@ from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
 from hpo.errors import HpoError
-from hpo.models.cpu_threads import release_cpu_threads
+from hpo.models.cpu_tuning import release_cpu_threads
 from hpo.tracking.logger import Metrics
 from hpo.trainer.groups import Group, Sample
 from hpo.trainer.scoring import Scorer

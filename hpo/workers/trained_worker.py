@@ -14,6 +14,7 @@ from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
 from hpo.errors import HpoError
+from hpo.models.cpu_tuning import keep_freed_memory
 from hpo.models.flops import peak_flop_rate
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
 from hpo.models.out_of_memory import on_out_of_memory
@@ -41,6 +42,8 @@ class TrainedWorker(ModelWorker):
         self._model_config, self._grad_clip = model, own.grad_clip
         self._skipped_in_a_row = 0
         super().__init__(config, layout, self.role, own.fsdp_config)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
         else:

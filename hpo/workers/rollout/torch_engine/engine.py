@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from hpo.errors import EngineError
-from hpo.models.cpu_threads import release_cpu_threads
+from hpo.models.cpu_tuning import release_cpu_threads
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
 from hpo.models.out_of_memory import on_out_of_memory
 from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, GenerationRequest, engine_dtype, register_engine

@@ -1,11 +1,13 @@
-"""Keeping GNU OpenMP's threads awake between small operators. It changes no result, and elsewhere does nothing."""
+"""Settings of GNU's OpenMP and allocator that matter on CPU. They change no result, and elsewhere they do nothing."""
 
 import ctypes
 import os
+import platform
 
 import torch  # noqa: F401 (It loads OpenMP.)
 
 _SOFT = 1
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
 try:
     _pause = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
 except (AttributeError, OSError):  # Another OpenMP, or none.
@@ -20,3 +22,10 @@ def release_cpu_threads() -> None:
     """
     if _pause:
         _pause(_SOFT)
+
+
+def keep_freed_memory() -> None:
+    """By default each step's activations go back to the kernel, which must then fault in and zero every page again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in {_TRIM_THRESHOLD: -1, _TOP_PAD: 1 << 26, _MMAP_THRESHOLD: 1 << 25}.items():
+            ctypes.CDLL(None).mallopt(setting, value)
