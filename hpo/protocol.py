@@ -18,6 +18,7 @@ import torch
 from tensordict import TensorDict
 
 from hpo import serialization
+from hpo.errors import DataError
 
 _FILE_FORMAT = 1
 
@@ -134,9 +135,18 @@ class DataProto:
 
     @staticmethod
     def load_from_disk(filepath: str | Path) -> DataProto:
-        version, *content = serialization.load(filepath)
+        """Only tensors and plain values are unpickled, so a file cannot run code."""
+        try:
+            version, *content = serialization.load(filepath)
+        except OSError:
+            raise
+        except Exception:  # torch raises many kinds, with the advice to lift the restriction.
+            raise DataError(
+                f"{filepath} is damaged, or was not written by hpo's save_to_disk. "
+                "verl's batches are pickles, which can run code, so hpo does not load them."
+            ) from None
         if version != _FILE_FORMAT:
-            raise ValueError(f"{filepath} has format {version}; this hpo reads format {_FILE_FORMAT}")
+            raise DataError(f"{filepath} has format {version}; this hpo reads format {_FILE_FORMAT}")
         rows, tensors, others, meta_info = content
         return DataProto(None if tensors is None else TensorDict(tensors, batch_size=[rows]), others, meta_info)
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpo import DataProto
+from hpo.errors import DataError
 from hpo.protocol import DataProtoItem, object_column, pad_dataproto_to_divisor, pad_rows, unpad_dataproto, unpad_rows
 
 
@@ -105,10 +106,56 @@ def test_a_shared_prompt_is_pickled_and_saved_once(tmp_path):
     assert loaded.union(data).batch["x"].tolist() == [7, 0, 3]
 
 
-def test_a_file_with_arbitrary_objects_is_not_loaded(tmp_path):
-    torch.save([1, 0, None, {}, {"object": DataProtoItem()}], tmp_path / "batch")
-    with pytest.raises(pickle.UnpicklingError):
+@pytest.mark.parametrize("save", [torch.save, lambda value, path: path.write_bytes(pickle.dumps(value, 2))])
+def test_a_file_with_arbitrary_objects_is_not_loaded(tmp_path, monkeypatch, save):
+    class Trace:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    save([1, 0, None, {}, {"object": Trace()}], tmp_path / "batch")
+    with pytest.raises(DataError, match="not written by hpo's save_to_disk"):
         DataProto.load_from_disk(tmp_path / "batch")
+    assert not (tmp_path / "ran").exists()
+
+
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", b"\xff"]),
+    lambda inner: st.lists(inner, max_size=2) | st.tuples(inner) | st.dictionaries(st.sampled_from(["a", 1]), inner),
+    max_leaves=4,
+)
+
+
+@given(values=st.lists(plain_values, max_size=3), dtype=st.sampled_from([np.int64, np.float16, np.bool_, "U2"]))
+def test_saving_changes_no_value_or_type(tmp_path_factory, values, dtype):
+    ragged = [np.ones(row, dtype) for row in range(len(values))]
+    others = {"value": values, "ragged": ragged, "matrix": np.ones((len(values), 2), dtype)}
+    data = DataProto.from_dict({"x": torch.ones(len(values), 2, dtype=torch.bfloat16)}, others, {"values": values})
+    data.save_to_disk(path := tmp_path_factory.getbasetemp() / "batch")
+    loaded = DataProto.load_from_disk(path)
+    assert repr((loaded.non_tensor_batch, loaded.meta_info)) == repr((data.non_tensor_batch, data.meta_info))
+    torch.testing.assert_close(loaded.batch["x"], data.batch["x"])
+
+
+@given(st.data())
+def test_any_chain_of_operations_moves_rows_as_it_would_a_lists(choices):
+    data, rows = make(), list(range(6))
+    for operation in choices.draw(st.lists(st.sampled_from(["slice", "pick", "mask", "repeat", "join", "reunite"]))):
+        if operation == "slice":
+            part = choices.draw(st.slices(len(rows)))
+            data, rows = data[part], rows[part]
+        elif operation == "pick" and rows:
+            picks = choices.draw(st.lists(st.integers(-len(rows), len(rows) - 1), max_size=8))
+            data, rows = data[picks], [rows[pick] for pick in picks]
+        elif operation == "mask":
+            data, rows = data[data.batch["x"] % 2 == 0], [row for row in rows if row % 2 == 0]
+        elif operation == "repeat" and len(rows) < 20:
+            data, rows = data.repeat(2), [row for row in rows for _ in range(2)]
+        elif operation == "join":
+            data, rows = DataProto.concat([make(2), data]), [0, 1, *rows]
+        elif operation == "reunite":
+            data = data.pop(non_tensor_batch_keys=["pair"]).union(data)
+        assert (ids(data), len(data)) == (rows, len(rows))
 
 
 def test_ragged_rows_pad_on_either_side_and_back():

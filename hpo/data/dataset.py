@@ -1,7 +1,9 @@
 """The rows of a run, checked at load so that a bad one does not stop it hours in."""
 
 import copy
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hpo.config.schema import DataConfig
+from hpo.data.lengths import doubtful_rows
 from hpo.data.readers import Record, read_records
 from hpo.data.rendering import PromptRenderer, as_messages, truncate
 from hpo.data.rows import standardise
@@ -30,6 +33,21 @@ class Prompt:
         return (self.fields.get("reward_model") or {}).get("ground_truth")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Rows hold no cycles, and searching millions of new objects for some takes longer than reading them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # They now count as old, which spares them the next two searches too.
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def load_records(config: DataConfig, training: bool) -> list[Record]:
     sources, cap = (
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
@@ -37,7 +55,8 @@ def load_records(config: DataConfig, training: bool) -> list[Record]:
     records: list[Record] = []
     for source in sources:
         room = None if cap < 0 else cap - len(records)
-        rows = islice(read_records(source, ("train",) if training else ("validation", "test")), room)
+        splits = ("train",) if training else ("validation", "test")
+        rows = islice(read_records(source, splits, config.prompt_key), room)
         read = [standardise(record, config) for record in rows]
         if not read and room != 0:
             raise DataError(f"{source} has no rows.")
@@ -56,20 +75,27 @@ class PromptDataset:
         self.dropped = len(records) - len(self.records)
 
     def _within_limit(self, records: Sequence[Record]) -> list[Record]:
-        kept, limit = [], self._config.max_prompt_length
-        for start in range(0, len(records), _ENCODE_BATCH):
-            batch = records[start : start + _ENCODE_BATCH]
-            for record, ids in zip(batch, self._renderer.encode(batch), strict=True):
+        config, too_long = self._config, set()
+        limit = config.max_prompt_length
+        doubtful = doubtful_rows(records, self._renderer, config.prompt_key, limit)
+        for start in range(0, len(doubtful), _ENCODE_BATCH):
+            rows = doubtful[start : start + _ENCODE_BATCH]
+            for row, ids in zip(rows, self._renderer.encode([records[row] for row in rows]), strict=True):
                 if len(ids) <= limit:
-                    kept.append(record)
-                elif not self._config.filter_overlong_prompts:
-                    raise DataError(
-                        f"{record.place}: the prompt has {len(ids)} tokens, over data.max_prompt_length={limit}. Raise "
-                        "that, or set data.filter_overlong_prompts=true or data.truncation=left, right or middle."
-                    )
+                    continue
+                if not config.filter_overlong_prompts:
+                    raise self._too_long(records[row], len(ids), "data.filter_overlong_prompts=true or ")
+                too_long.add(row)
+        kept = [record for row, record in enumerate(records) if row not in too_long]
         if records and not kept:
             raise DataError(f"Every prompt from {records[0].place} on is over data.max_prompt_length={limit}.")
         return kept
+
+    def _too_long(self, record: Record, tokens: int, other_remedy: str = "") -> DataError:
+        return DataError(
+            f"{record.place}: the prompt has {tokens} tokens, over data.max_prompt_length="
+            f"{self._config.max_prompt_length}. Raise that, or set {other_remedy}data.truncation=left, right or middle."
+        )
 
     def __len__(self) -> int:
         return len(self.records)
@@ -77,6 +103,8 @@ class PromptDataset:
     def __getitem__(self, index: int) -> Prompt:
         record, config = self.records[index], self._config
         (ids,) = self._renderer.encode([record])
+        if len(ids) > config.max_prompt_length and config.truncation == "error":
+            raise self._too_long(record, len(ids))  # The template gave this row more than its bound allowed for.
         fields = copy.deepcopy(record.fields)  # What a reward manager changes must not reach the next epoch.
         messages = as_messages(fields.pop(config.prompt_key))
         if config.return_raw_chat:

@@ -1,9 +1,11 @@
 """Checking a row, and bringing it into verl's layout."""
 
+import math
 import unicodedata
 from typing import Any
 
 from hpo.config.schema import DataConfig
+from hpo.data.cells import stored_object, stored_prompt, take_flattened
 from hpo.data.readers import Record
 from hpo.errors import DataError, did_you_mean
 
@@ -15,24 +17,39 @@ def standardise(record: Record, config: DataConfig) -> Record:
     """The row with a `data_source`, an `extra_info` and a `reward_model`, whose `ground_truth` may be missing."""
     fields = dict(record.fields)
     try:
-        _check_prompt(_required(fields, "prompt_key", config), config)
-        if fields.get(config.image_key):
+        prompt = _required(fields, "prompt_key", config)
+        prompt = fields[config.prompt_key] = stored_prompt(prompt) if isinstance(prompt, str) else prompt
+        _check_prompt(prompt, config)
+        if (images := fields.get(config.image_key)) and images != "[]":
             raise DataError(f"it has {config.image_key}, and hpo trains on text only.")
-        for name in ("reward_model", "extra_info"):
-            fields[name] = {} if fields.get(name) is None else fields[name]
-            if not isinstance(fields[name], dict):
-                raise DataError(f"{name} must be an object, not {fields[name]!r:.60}.")
-        if config.label_key is not None:
-            fields["reward_model"] = fields["reward_model"] | {"ground_truth": _required(fields, "label_key", config)}
+        label = None if config.label_key is None else _required(fields, "label_key", config)
         if config.reward_fn_key != "data_source":
             _required(fields, "reward_fn_key", config)
         for name in ("data_source", config.reward_fn_key):
-            fields[name] = UNKNOWN_SOURCE if fields.get(name) is None else fields[name]
-            if not isinstance(fields[name], str):
+            if fields.get(name) is None:
+                fields[name] = UNKNOWN_SOURCE
+            elif not isinstance(fields[name], str):
                 raise DataError(f"{name} must be text, not {fields[name]!r:.60}.")
+        for name in ("reward_model", "extra_info"):
+            if not isinstance(fields.get(name), dict):
+                fields[name] = _as_object(fields, name)
+        if label is not None:
+            fields["reward_model"] = fields["reward_model"] | {"ground_truth": label}
+        if isinstance(truth := fields["reward_model"].get("ground_truth"), float) and math.isnan(truth):
+            raise DataError("the ground truth is NaN, which is how pandas writes one that is missing.")
     except DataError as error:
         raise DataError(f"{record.place}: {error}") from None
     return Record(record.place, fields)
+
+
+def _as_object(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    value = fields.get(name)
+    value = stored_object(value, name) if isinstance(value, str) else value
+    if value is None:
+        return take_flattened(fields, name)
+    if not isinstance(value, dict):
+        raise DataError(f"{name} must be an object, not {value!r:.60}.")
+    return value
 
 
 def _required(fields: dict[str, Any], setting: str, config: DataConfig) -> Any:
@@ -47,27 +64,35 @@ def _required(fields: dict[str, Any], setting: str, config: DataConfig) -> Any:
 
 
 def _check_prompt(prompt: Any, config: DataConfig) -> None:
-    if not isinstance(prompt, str | list):
+    if isinstance(prompt, list):
+        if prompt and not config.apply_chat_template:
+            raise DataError("the prompt is a list of messages, which needs data.apply_chat_template=true.")
+        has_text = False
+        for number, message in enumerate(prompt, 1):
+            _check_message(message, number)
+            has_text = has_text or bool(message.get("content"))
+    elif isinstance(prompt, str):
+        has_text = bool(prompt)
+    else:
         raise DataError(f"the prompt must be text or a list of messages, not {prompt!r:.60}.")
-    if not prompt:
+    if not has_text:
         raise DataError("the prompt is empty.")
-    if isinstance(prompt, str):
-        return
-    if not config.apply_chat_template:
-        raise DataError("the prompt is a list of messages, which needs data.apply_chat_template=true.")
-    for number, message in enumerate(prompt, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise DataError(f"message {number} of the prompt needs a role and content, and is {message!r:.60}.")
-        role, content = message["role"], message.get("content")
-        meant = unicodedata.normalize("NFKC", role).strip(" .:").lower()
-        if meant != role and meant in STANDARD_ROLES:  # A template would print it as typed, or leave the message out.
+
+
+def _check_message(message: Any, number: int) -> None:
+    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
+        raise DataError(f"message {number} of the prompt needs a role and content, and is {message!r:.60}.")
+    if role not in STANDARD_ROLES:
+        meant = unicodedata.normalize("NFKC", role[:100]).strip(" .:").lower()
+        if meant in STANDARD_ROLES:  # A template would print it as typed, or leave the message out.
             raise DataError(f"message {number} of the prompt has the role {role!r}. Write {meant!r}.")
-        if isinstance(content, list) and any(not _is_text_part(part) for part in content):
+    if isinstance(content := message.get("content"), str):
+        return
+    if isinstance(content, list):
+        if not all(map(_is_text_part, content)):
             raise DataError(f"message {number} of the prompt has a part that is not text, and hpo trains on text only.")
-        if not isinstance(content, str | list) and not message.get("tool_calls"):
-            raise DataError(f"the content of message {number} of the prompt must be text, not {content!r:.60}.")
-    if not any(message.get("content") for message in prompt):
-        raise DataError("the prompt is empty.")
+    elif content is not None or not message.get("tool_calls"):
+        raise DataError(f"the content of message {number} of the prompt must be text, not {content!r:.60}.")
 
 
 def _is_text_part(part: Any) -> bool:

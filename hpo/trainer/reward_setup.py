@@ -93,12 +93,14 @@ def check_rows_suit_manager(records: Sequence[Record], manager: Any, prompt_key:
     if not isinstance(manager, AbstractRewardManager) or type(manager).check_row is AbstractRewardManager.check_row:
         return
     for record in records:
-        prompt = "\n".join(message.get("content") or "" for message in as_messages(record.fields[prompt_key]))
+        prompt = "\n".join([message.get("content") or "" for message in as_messages(record.fields[prompt_key])])
         try:
-            with as_config_error(f"{record.place}: checking the row"):
-                manager.check_row(record.fields, prompt)
+            manager.check_row(record.fields, prompt)
         except DataError as error:
             raise DataError(f"{record.place}: {error}") from None
+        except Exception:
+            with as_config_error(f"{record.place}: checking the row"):  # Entered only now, as rows may be millions.
+                raise
 
 
 def rules_can_validate(records: Sequence[Record], config: Config) -> bool:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 _CITATION = re.compile(r"<CHUNK_([0-9]+)>")
 _ARTICLES = ("a", "an", "the")
@@ -51,6 +52,15 @@ def same_answer(candidate: str, truth: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    text = re.sub(r"(?<=\d),(?=\d{3})", "", unicodedata.normalize("NFKC", text).casefold())
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", nfkc(text).casefold())
     words = re.findall(r"(?:(?<!\w)-)?\d+(?:\.\d+)?|[^\W\d_]+", text)
     return [word for word in words if word not in _ARTICLES] or words  # The answer may be the letter A.
+
+
+def nfkc(text: str) -> str:
+    """Unicode's NFKC. Python's own sorts a run of accents in quadratic time, so they are sorted here first."""
+    if text.isascii():
+        return text
+    decomposed = "".join(unicodedata.normalize("NFKD", character) for character in text)
+    runs = groupby(decomposed, lambda character: unicodedata.combining(character) > 0)
+    return unicodedata.normalize("NFC", "".join("".join(sorted(run, key=unicodedata.combining)) for _, run in runs))

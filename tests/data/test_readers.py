@@ -113,7 +113,7 @@ def test_a_bad_row_is_named_with_its_file_and_line(tmp_path, third_line, message
         ("a.jsonl", "\n", "has no rows"),
         ("a.parquet", "text", "Cannot read"),
         ("a.xlsx", "", "reads files that end in"),
-        ("a.json", "[\n{},\n{]", "line 3"),
+        ("a.json", '[\n{"prompt": "a"},\n{]', "line 3"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):

@@ -34,6 +34,15 @@ def test_the_plan_keeps_its_invariants(shapes, budget, shared, ranks):
             assert sum(any(prefixes[row] == number for row in rows) for rows in plan) == 1
 
 
+@given(shapes=groups, size=st.integers(1, 8), shared=st.booleans(), ranks=st.integers(1, 5))
+def test_a_plan_by_rows_keeps_its_invariants(shapes, size, shared, ranks):
+    prefixes, prompts, responses = flatten(shapes)
+    by_rank = plan_micro_batches(prefixes, prompts, responses, Batching(shared, max_rows=size), ranks)
+    assert sorted(row for own in by_rank for rows in own for row in rows) == list(range(len(prefixes)))
+    assert len({len(own) for own in by_rank}) == 1 and all(len(rows) <= size for own in by_rank for rows in own)
+    assert any(all(own) for own in by_rank)  # No round in which every rank computes a filler.
+
+
 def test_a_long_group_is_split_as_little_as_the_budget_allows():
     (plan,) = plan_micro_batches([0] * 8, [65536] * 8, [4096] * 8, Batching(True, 90112))
     assert sum(65536 + 4096 * len(rows) for rows in plan) == 163_840
@@ -100,3 +109,19 @@ def test_each_response_token_is_predicted_from_the_token_before_it(shapes, order
     assert packed.position_ids[packed.predictors].tolist() == [
         len(p) - 1 + i for p, r, _ in rows for i in range(len(r))
     ]
+
+
+@given(shapes=st.lists(st.tuples(st.integers(1, 5), st.lists(st.integers(0, 4), min_size=1, max_size=3)), min_size=1))
+def test_each_packed_token_sees_its_own_row_up_to_itself(shapes):
+    rows = [
+        (np.arange(p) + 10 * g, np.arange(n) + 10_000 * (i + 1), g)
+        for i, (g, p, n) in enumerate(zip(*flatten(shapes), strict=True))
+    ]
+    packed = pack(*zip(*rows, strict=True), torch.device("cpu"))
+    ids, contexts = packed.input_ids.tolist(), []
+    for segment in packed.segments:
+        contexts += [tuple(ids[key] for key in (*segment.prompt, *segment.own) if key <= at) for at in segment.queries]
+    assert [context[-1] for context in contexts] == ids
+    assert [len(context) - 1 for context in contexts] == packed.position_ids.tolist()
+    assert set(contexts) == {(*p, *r)[: end + 1] for p, r, _ in rows for end in range(len(p) + len(r))}
+    assert [contexts[at] for at in packed.predictors] == [(*p, *r[:end]) for p, r, _ in rows for end in range(len(r))]

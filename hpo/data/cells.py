@@ -1,0 +1,68 @@
+"""Messages and objects in a table that has only text, as `json.dumps` and pandas write them there."""
+
+import ast
+import re
+import warnings
+from typing import Any
+
+from hpo.data import limits
+from hpo.data.json_rows import parse_cell
+from hpo.errors import DataError
+
+_STARTS_AS_MESSAGES = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](?:role|content|from)["']\s*:""")
+_LONGEST_LITERAL = 4_000_000  # Python's own parser can take hundreds of bytes a character.
+
+
+def stored_prompt(text: str) -> Any:
+    """The messages in `text`, or else the text itself."""
+    if not _STARTS_AS_MESSAGES.match(text):
+        return text
+    advice = "Write messages as JSON. If this is meant as text, make it the content of a user message."
+    return _parse(text, "the prompt starts as messages do", advice)
+
+
+def stored_object(text: str, column: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return text if text.strip() else None
+    return _parse(text, f"{column} starts as an object does", "Write it as JSON.")
+
+
+def take_flattened(fields: dict[str, Any], column: str) -> dict[str, Any]:
+    """The object that is spread over columns such as extra_info.index, which leave `fields`."""
+    whole: dict[str, Any] = {}
+    prefix = column + "."
+    for name in [name for name in fields if name.startswith(prefix)]:
+        *parents, key = name.split(".")[1:]
+        inner = whole
+        for parent in parents:
+            inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else inner
+        if not isinstance(inner, dict) or key in inner:
+            raise DataError(f"the column {name!r} and another both give a value to the same key.")
+        if len(parents) >= limits.MAX_DEPTH:
+            raise DataError(limits.TOO_DEEP)
+        inner[key] = fields.pop(name)
+    return whole
+
+
+def _parse(text: str, finding: str, advice: str) -> Any:
+    try:
+        return parse_cell(text)
+    except DataError:
+        raise
+    except ValueError as error:
+        problem = str(error)
+    value = _python_literal(text) if "'" in text[:100] and len(text) <= _LONGEST_LITERAL else None
+    if value is None:
+        raise DataError(f"{finding}, and is not valid JSON ({problem}). {advice}")
+    if limits.is_too_deep(value, text):
+        raise DataError(limits.TOO_DEEP)
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    """`DataFrame.to_csv` prints lists and dicts as Python does. Reading them runs no code."""
+    try:
+        with warnings.catch_warnings(action="error"):
+            return ast.literal_eval(text.strip())
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return None

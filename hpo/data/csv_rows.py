@@ -1,0 +1,110 @@
+"""Rows from CSV and TSV. Every cell is text, so "007" stays "007"."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, TextIO
+
+from hpo.data import limits
+from hpo.data.text_files import check_decoded
+from hpo.errors import DataError, did_you_mean
+
+_SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
+_HEADER_LINES = 20  # The header is one of the first so many lines that are not blank.
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    is_spaced: bool  # As in "prompt, answer".
+    names: list[str]  # Empty for a column that has none.
+
+    @property
+    def advice(self) -> str:
+        held = f"a {_SEPARATORS[self.separator]}, a line break or a quote"
+        return f'Put a cell that holds {held} in "quotes", and double the quotes inside it.'
+
+
+def csv_rows(name: str, file: TextIO, column: str, separator: str) -> Iterator[tuple[str, Any]]:
+    """The header is the first line that names `column`, which also shows the separator. An empty cell is no key."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_SIZE + 1))
+    lines = _Lines(name, file)
+    header = _find_header(name, lines, column, separator)
+    width = max(number for number, each in enumerate(header.names, 1) if each)
+    keys = [each or f"column {number}" for number, each in enumerate(header.names[:width], 1)]
+    length = 0  # Empty cells at the end are padding only if every row has them. In one row, a cell was split.
+    for place, cells in _cells(lines, header):
+        length = length or len(cells)
+        if len(cells) != length or length < width or "".join(cells[width:]).strip():
+            first = f" (the first has {length})" if length not in (width, len(cells)) else ""
+            raise DataError(
+                f"{place}: the header names {width} columns, and this row has {len(cells)}{first}. "
+                f"{header.advice} Remove any line that is not a row."
+            )
+        if keys[-1] in cells[width - 1] and _names(cells[:width]) == header.names[:width]:
+            raise DataError(f"{place}: the header is there again. Remove it, or list the joined files one by one.")
+        yield place, {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
+
+
+def _cells(lines: "_Lines", header: _Header) -> Iterator[tuple[str, list[str]]]:
+    lines.start_row()
+    try:
+        for cells in csv.reader(lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True):
+            if any(map(str.strip, cells)):
+                yield lines.place, cells
+            lines.start_row()
+    except csv.Error as error:
+        raise DataError(f"{lines.place}: a quote is unclosed or out of place ({error}). {header.advice}") from None
+
+
+class _Lines:
+    """A file's lines, and the place of the row that they are part of."""
+
+    def __init__(self, name: str, file: TextIO) -> None:
+        self._name, self._file, self.count = name, file, 0
+        self.start_row()
+
+    def start_row(self) -> None:
+        self.place, self._room = f"{self._name}, line {self.count + 1}", limits.MAX_ROW_SIZE
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(self._room + 1):
+            self.count += 1
+            self._room -= len(line)
+            if self._room < 0:
+                raise DataError(f"{self.place}: {limits.TOO_LARGE}")
+            check_decoded(line, self._name, self.count)
+            yield line
+
+
+def _find_header(name: str, lines: _Lines, column: str, usual_separator: str) -> _Header:
+    above, widest = [], _Header(1, usual_separator, False, [])
+    for line in islice((line for line in lines if line.strip(' \n"' + "".join(_SEPARATORS))), _HEADER_LINES):
+        readings = list(_readings(line, lines.count, [usual_separator, *_SEPARATORS]))
+        fitting = [each for each in readings if column.casefold() in map(str.casefold, each.names)]
+        if fitting:
+            header = max(fitting, key=lambda each: len(each.names))
+            if twice := [each for each, times in Counter(header.names).items() if each and times > 1]:
+                raise DataError(f"{name}, line {header.line}: the header has two columns called {twice[0]!r}.")
+            if above:
+                print(f"{name}: the header is line {header.line}, and what is above it is skipped: {above[0]!r:.60}")
+            return header
+        above.append(line.strip())
+        widest = max([widest, *readings], key=lambda each: len(each.names))
+    if not above:
+        raise DataError(f"{name} has no rows.")
+    raise DataError(
+        f"{name}, line {widest.line}: no header names the column {column!r} (data.prompt_key). "
+        f"This line has: {', '.join(widest.names):.200}.{did_you_mean(column, widest.names)}"
+    )
+
+
+def _readings(line: str, number: int, separators: Iterable[str]) -> Iterator[_Header]:
+    for separator in separators:
+        (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        yield _Header(number, separator, line.count(f"{separator} ") >= len(cells) - 1 > 0, _names(cells))
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.lstrip("\ufeff").strip() for cell in cells]

@@ -1,0 +1,76 @@
+"""Which prompts may be too long, found without rendering or tokenising the others."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from hpo.data.readers import Record
+from hpo.data.rendering import PromptRenderer, as_messages
+from hpo.errors import DataError
+
+SAMPLE = 256  # Rows that are measured whatever their bound, to see that the bounds hold for this model.
+_SEAMS = 2  # Tokens that a message may gain where it meets the template's text.
+_MOST_WORDS, _LONGEST_WORD = 50_000, 40
+
+
+def doubtful_rows(records: Sequence[Record], renderer: PromptRenderer, prompt_key: str, limit: int) -> Sequence[int]:
+    """The rows to measure: all but those whose upper bound is within `limit`."""
+    if len(records) <= SAMPLE:
+        return range(len(records))
+    bounds = _Bounds(renderer, prompt_key)
+    sample = [records[row * len(records) // SAMPLE] for row in range(SAMPLE)]
+    if any(len(ids) > bounds.of(record, 0) for record, ids in zip(sample, renderer.encode(sample), strict=True)):
+        return range(len(records))  # As with a template that repeats a message.
+    return [row for row, record in enumerate(records) if bounds.of(record, limit) > limit]
+
+
+class _Bounds:
+    """A prompt is its messages' text, and what the template adds to any messages with those roles."""
+
+    def __init__(self, renderer: PromptRenderer, prompt_key: str) -> None:
+        self._renderer, self._prompt_key = renderer, prompt_key
+        self._added: dict[tuple[str, ...], float] = {}
+        self._words = _WordLengths(renderer.tokenizer)
+
+    def of(self, record: Record, enough: int) -> float:
+        """At least the prompt's tokens. No work goes into lowering a bound that is `enough` or less."""
+        roles, texts = [], []
+        for message in as_messages(record.fields[self._prompt_key]):
+            if len(message) != 2 or not message.get("content"):
+                return inf  # There is no telling what the template makes of it.
+            roles.append(message["role"])
+            texts.append(message["content"])
+        added = self._added.get(tuple(roles)) or self._measure_template(record, tuple(roles))
+        try:
+            size = added + len("".join(texts).encode())  # A token stands for a byte or more.
+        except UnicodeEncodeError:
+            return inf
+        return size if size <= enough else min(size, added + sum(map(self._words.total, texts)))
+
+    def _measure_template(self, record: Record, roles: tuple[str, ...]) -> float:
+        # No template has this mark in its own text, so the renderer notices a role that is left out.
+        messages = [{"role": role, "content": f"\u00a7{number}"} for number, role in enumerate(roles)]
+        probe = {self._prompt_key: messages if self._renderer.uses_template else "\u00a7"}
+        try:
+            self._added[roles] = len(self._renderer.encode([Record(record.place, probe)])[0]) + _SEAMS * len(roles)
+        except DataError:
+            self._added[roles] = inf  # Measuring the rows themselves tells whether they are at fault.
+        return self._added[roles]
+
+
+class _WordLengths(dict[str, int]):
+    """The tokens of each word with the space before it. Tokenizers split there, so each is tokenised only once."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__()
+        self._tokenizer = tokenizer
+
+    def total(self, text: str) -> int:
+        words = text.split(" ")
+        return len(words[0].encode()) + sum(map(self.__getitem__, words[1:]))
+
+    def __missing__(self, word: str) -> int:
+        if len(self) >= _MOST_WORDS or len(word) > _LONGEST_WORD:
+            return 1 + len(word.encode())
+        self[word] = len(self._tokenizer.encode(f" {word}", add_special_tokens=False))
+        return self[word]
