@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
@@ -26,13 +26,13 @@ class _Header(NamedTuple):
         return f'Put a cell that holds {held} in "quotes", and double the quotes inside it.'
 
 
-def csv_rows(name: str, file: TextIO, column: str, separator: str) -> Iterator[tuple[str, Any]]:
-    """The header is the first line that names `column`, which also shows the separator. An empty cell is no key."""
+def csv_rows(name: str, file: TextIO, columns: Sequence[str], separator: str) -> Iterator[tuple[str, Any]]:
+    """The header is the first line that names `columns[0]`, and shows the separator. An empty cell is no key."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_SIZE + 1))
     lines = _Lines(name, file)
-    header = _find_header(name, lines, column, separator)
-    width = max(number for number, each in enumerate(header.names, 1) if each)
-    keys = [each or f"column {number}" for number, each in enumerate(header.names[:width], 1)]
+    header = _find_header(name, lines, columns[0], separator)
+    keys = _keys(name, header, columns)
+    width = len(keys)
     length = 0  # Empty cells at the end are padding only if every row has them. In one row, a cell was split.
     for place, cells in _cells(lines, header):
         length = length or len(cells)
@@ -42,7 +42,7 @@ def csv_rows(name: str, file: TextIO, column: str, separator: str) -> Iterator[t
                 f"{place}: the header names {width} columns, and this row has {len(cells)}{first}. "
                 f"{header.advice} Remove any line that is not a row."
             )
-        if keys[-1] in cells[width - 1] and _names(cells[:width]) == header.names[:width]:
+        if header.names[width - 1] in cells[width - 1] and _names(cells[:width]) == header.names[:width]:
             raise DataError(f"{place}: the header is there again. Remove it, or list the joined files one by one.")
         yield place, {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
 
@@ -82,11 +82,9 @@ def _find_header(name: str, lines: _Lines, column: str, usual_separator: str) ->
     above, widest = [], _Header(1, usual_separator, False, [])
     for line in islice((line for line in lines if line.strip(' \n"' + "".join(_SEPARATORS))), _HEADER_LINES):
         readings = list(_readings(line, lines.count, [usual_separator, *_SEPARATORS]))
-        fitting = [each for each in readings if column.casefold() in map(str.casefold, each.names)]
+        fitting = [each for each in readings if _folded(column) in map(_folded, each.names)]
         if fitting:
             header = max(fitting, key=lambda each: len(each.names))
-            if twice := [each for each, times in Counter(header.names).items() if each and times > 1]:
-                raise DataError(f"{name}, line {header.line}: the header has two columns called {twice[0]!r}.")
             if above:
                 print(f"{name}: the header is line {header.line}, and what is above it is skipped: {above[0]!r:.60}")
             return header
@@ -104,6 +102,20 @@ def _readings(line: str, number: int, separators: Iterable[str]) -> Iterator[_He
     for separator in separators:
         (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
         yield _Header(number, separator, line.count(f"{separator} ") >= len(cells) - 1 > 0, _names(cells))
+
+
+def _keys(name: str, header: _Header, columns: Sequence[str]) -> list[str]:
+    """A spreadsheet's "Data Source" is the column data_source."""
+    width = max(number for number, each in enumerate(header.names, 1) if each)
+    meant = {_folded(column): column for column in columns if column not in header.names}
+    keys = [meant.get(_folded(each), each) or f"column {n}" for n, each in enumerate(header.names[:width], 1)]
+    if twice := [key for key, times in Counter(keys).items() if times > 1]:
+        raise DataError(f"{name}, line {header.line}: the header has two columns called {twice[0]!r}.")
+    return keys
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().split())
 
 
 def _names(cells: list[str]) -> list[str]:

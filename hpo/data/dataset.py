@@ -14,7 +14,7 @@ from hpo.config.schema import DataConfig
 from hpo.data.lengths import doubtful_rows
 from hpo.data.readers import Record, read_records
 from hpo.data.rendering import PromptRenderer, as_messages, truncate
-from hpo.data.rows import standardise
+from hpo.data.rows import known_columns, standardise
 from hpo.errors import DataError
 
 _ENCODE_BATCH = 256
@@ -52,11 +52,11 @@ def load_records(config: DataConfig, training: bool) -> list[Record]:
     sources, cap = (
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
     )
+    splits, columns = ("train",) if training else ("validation", "test"), known_columns(config)
     records: list[Record] = []
     for source in sources:
         room = None if cap < 0 else cap - len(records)
-        splits = ("train",) if training else ("validation", "test")
-        rows = islice(read_records(source, splits, config.prompt_key), room)
+        rows = islice(read_records(source, splits, columns), room)
         read = [standardise(record, config) for record in rows]
         if not read and room != 0:
             raise DataError(f"{source} has no rows.")

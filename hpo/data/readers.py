@@ -1,6 +1,6 @@
 """Reading rows as plain Python values, each with the place that it came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,10 +25,10 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_records(source: str, hub_splits: tuple[str, ...] = ("train",), column: str = "prompt") -> Iterator[Record]:
+def read_records(source: str, hub_splits: tuple[str, ...] = ("train",), columns: Sequence[str] = ("prompt",)) -> Iterator[Record]:
     """The rows of files, a generated task, or a hub data set's named split or else its first of `hub_splits`.
 
-    The header of a CSV or TSV file is found by `column`, which it must name.
+    A CSV or TSV file must have the first of `columns`, and may spell any of them with capitals or spaces.
     """
     kind = source_kind(source)
     if kind == "generated":
@@ -37,14 +37,14 @@ def read_records(source: str, hub_splits: tuple[str, ...] = ("train",), column: 
     elif kind == "hub":
         rows = arrow_rows(source, _hub_batches(source, hub_splits), set())
     else:
-        rows = _rows_of_files(source, column)
+        rows = _rows_of_files(source, columns)
     for place, row in rows:
         if not isinstance(row, dict):
             raise DataError(f"{place}: a row must be an object with named fields, not {row!r:.60}")
         yield Record(place, row)
 
 
-def _rows_of_files(source: str, column: str) -> Iterator[tuple[str, Any]]:
+def _rows_of_files(source: str, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     reported: set[str] = set()
     for path in data_files(source):
         name, suffix = source if path == Path(source).expanduser() else str(path), path.suffix.lower()
@@ -59,7 +59,7 @@ def _rows_of_files(source: str, column: str) -> Iterator[tuple[str, Any]]:
             else:
                 with open_text(path) as file:
                     separator = _USUAL_SEPARATORS.get(suffix)
-                    yield from csv_rows(name, file, column, separator) if separator else json_rows(name, file)
+                    yield from csv_rows(name, file, columns, separator) if separator else json_rows(name, file)
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"Cannot read {name}: {error}") from error
 

@@ -13,6 +13,12 @@ UNKNOWN_SOURCE = "unknown"
 STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
 
+def known_columns(config: DataConfig) -> list[str]:
+    """Those that hpo itself reads, the prompt's first."""
+    named = [config.prompt_key, config.label_key, config.reward_fn_key, config.image_key]
+    return [*filter(None, named), "data_source", "reward_model", "extra_info", "agent_name"]
+
+
 def standardise(record: Record, config: DataConfig) -> Record:
     """The row with a `data_source`, an `extra_info` and a `reward_model`, whose `ground_truth` may be missing."""
     fields = dict(record.fields)

@@ -68,6 +68,7 @@ WRITERS = {
     "semicolons.csv": lambda rows: table(rows, ";"),
     "excel.csv": lambda rows: "sep=;\n" + table(rows, ";"),
     "titled.csv": lambda rows: 'Questions, with answers; "new"\n,,\n\n' + table(rows) + ",,,\n",
+    "capitals.csv": lambda rows: table(rows).replace("prompt", "PROMPT", 1).replace("data_source", "Data Source"),
     "tabs.csv": lambda rows: table(rows, "\t"),
     "a.tsv": lambda rows: table(rows, "\t"),
 }
@@ -120,7 +121,7 @@ def test_a_skipped_title_is_shown(tmp_path, capsys):
         ("a.csv", "prompt,n,n\n", "line 1: the header has two columns called 'n'"),
         ("a.csv", "prompt,n\na,1\n\ufeffprompt,n\n", "line 3: the header is there again"),
         ("a.csv", "Sums\npromt;n\na;1\n", "line 2: no header names the column 'prompt' (data.prompt_key). This line"),
-        ("a.csv", "Prompt,n\na,1\n", "line 2: the column 'prompt' (data.prompt_key) is missing. The row has: Prompt"),
+        ("a.csv", "Prompt,PROMPT\n", "line 1: the header has two columns called 'prompt'"),
         ("a.csv", b"prompt\na\ncaf\xe9\n", "line 3: not UTF-8"),
         ("a.csv", "prompt\na\nb".encode("utf-16")[:-1], "line 3: not UTF-8 or UTF-16"),
         ("a.tsv", 'prompt\n[{"role": "user", "content": "cut sh\n', "line 2: the prompt starts as messages do"),
