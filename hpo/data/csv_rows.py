@@ -79,7 +79,7 @@ class _Lines:
 
 
 def _find_header(name: str, lines: _Lines, column: str, usual_separator: str) -> _Header:
-    above, widest = [], _Header(1, usual_separator, False, [])
+    above, widest = list[str](), _Header(1, usual_separator, False, [])
     for line in islice((line for line in lines if line.strip(' \n"' + "".join(_SEPARATORS))), _HEADER_LINES):
         readings = list(_readings(line, lines.count, [usual_separator, *_SEPARATORS]))
         fitting = [each for each in readings if _folded(column) in map(_folded, each.names)]

@@ -2,31 +2,30 @@
 
 import glob
 import re
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
 from hpo.errors import DataError
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
-_NOT_DATA = (".", "_", "~$")  # As in .DS_Store, Spark's _SUCCESS and Excel's lock files.
+_NOT_DATA = ("_", "~$")  # Spark's bookkeeping, and Excel's lock files.
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
 def data_files(source: str) -> list[Path]:
-    """In the order of their names."""
+    """In the order of their paths. Like a shell, this does not see names that start with a dot."""
     path = Path(source).expanduser()
-    if path.is_dir():
-        found = [each for each in path.rglob("*") if not any(map(_is_hidden, each.relative_to(path).parts))]
-    elif not path.exists() and glob.has_magic(source):
-        found = [Path(each) for each in glob.glob(str(path), recursive=True)]  # noqa: PTH207 (it may be absolute)
-        found = [each for each in found if not _is_hidden(each.name) or _is_hidden(path.name)]
-    elif path.suffix.lower() in SUFFIXES:
+    if not path.is_dir() and not _is_pattern(path):
+        if path.suffix.lower() not in SUFFIXES:
+            raise DataError(f"{source}: hpo reads files that end in {', '.join(SUFFIXES)}.")
         return [path]
-    else:
-        raise DataError(f"{source}: hpo reads files that end in {', '.join(SUFFIXES)}.")
-    found = sorted(each for each in found if not each.is_dir())
-    files = [each for each in found if each.suffix.lower() in SUFFIXES]
-    others = [each for each in found if each.suffix.lower() not in SUFFIXES]
+    named = [path] if path.is_dir() else _matches(str(path))
+    inside = (each for folder in named if folder.is_dir() for each in _matches(f"{glob.escape(str(folder))}/**"))
+    files, others = list[Path](), list[Path]()
+    for each in sorted(each for each in {*named, *inside} if not each.is_dir()):
+        is_bookkeeping = any(part.startswith(_NOT_DATA) for part in _below(path, each))
+        (files if each.suffix.lower() in SUFFIXES and not is_bookkeeping else others).append(each)
     skipped = f" Skipped: {_listed(others)}." if others else ""
     if not files:
         raise DataError(f"{source} has no file that ends in {', '.join(SUFFIXES)}.{skipped}")
@@ -38,14 +37,22 @@ def data_files(source: str) -> list[Path]:
 
 def partition_columns(source: str, file: Path) -> dict[str, str]:
     """Partitioned Parquet keeps some columns only in the names of its folders, as in data_source=math/0.parquet."""
-    folder = Path(source).expanduser()
-    below = file.parent.relative_to(folder).parts if folder.is_dir() else ()
-    pairs = (part.split("=", 1) for part in below if "=" in part)
+    pairs = (part.split("=", 1) for part in _below(Path(source).expanduser(), file)[:-1] if "=" in part)
     return {unquote(name): unquote(value) for name, value in pairs if value != "__HIVE_DEFAULT_PARTITION__"}
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(_NOT_DATA)
+def _is_pattern(path: Path) -> bool:
+    return glob.has_magic(str(path)) and not path.exists()
+
+
+def _matches(pattern: str) -> list[Path]:
+    return list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (Path.glob skips linked folders)
+
+
+def _below(source: Path, file: Path) -> tuple[str, ...]:
+    """The parts of the file's path that the source does not spell out."""
+    spelt = takewhile(lambda part: not glob.has_magic(part), source.parts) if _is_pattern(source) else source.parts
+    return file.parts[len(list(spelt)) :]
 
 
 def _listed(files: list[Path]) -> str:

@@ -25,7 +25,9 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_records(source: str, hub_splits: tuple[str, ...] = ("train",), columns: Sequence[str] = ("prompt",)) -> Iterator[Record]:
+def read_records(
+    source: str, hub_splits: tuple[str, ...] = ("train",), columns: Sequence[str] = ("prompt",)
+) -> Iterator[Record]:
     """The rows of files, a generated task, or a hub data set's named split or else its first of `hub_splits`.
 
     A CSV or TSV file must have the first of `columns`, and may spell any of them with capitals or spaces.

@@ -20,8 +20,8 @@ def known_columns(config: DataConfig) -> list[str]:
 
 
 def standardise(record: Record, config: DataConfig) -> Record:
-    """The row with a `data_source`, an `extra_info` and a `reward_model`, whose `ground_truth` may be missing."""
-    fields = dict(record.fields)
+    """Gives the row a `data_source`, an `extra_info` and a `reward_model`, whose `ground_truth` may be missing."""
+    fields = record.fields
     try:
         prompt = _required(fields, "prompt_key", config)
         prompt = fields[config.prompt_key] = stored_prompt(prompt) if isinstance(prompt, str) else prompt
@@ -45,7 +45,7 @@ def standardise(record: Record, config: DataConfig) -> Record:
             raise DataError("the ground truth is NaN, which is how pandas writes one that is missing.")
     except DataError as error:
         raise DataError(f"{record.place}: {error}") from None
-    return Record(record.place, fields)
+    return record
 
 
 def _as_object(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import TextIO
 from hpo.errors import DataError
 
 _BAD_BYTES = "\udcff"  # Half a surrogate pair, which no valid file decodes to.
-codecs.register_error("hpo.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("hpo.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 @contextmanager

@@ -174,11 +174,12 @@ def test_a_null_stays_in_json_and_is_an_absent_key_in_parquet_which_is_said(tmp_
 def test_folders_and_patterns(tmp_path, capsys):
     folder = tmp_path / "rows [1]"
     saved(folder / "b.CSV", "prompt,extra\nb,1\n")
-    for name in ("a.jsonl", "c/d.json", "._a.jsonl", ".cache/e.json", "_SUCCESS", "README.md"):
+    for name in ("a.jsonl", "c/d.json", "._a.jsonl", ".cache/e.json", "_log/f.json", "README.md"):
         saved(folder / name, json.dumps({"prompt": name}))
     assert [row["prompt"] for row in load(folder)] == ["a.jsonl", "b", "c/d.json"]
-    assert "reading a.jsonl, b.CSV, d.json. Skipped: README.md." in capsys.readouterr().out
+    assert "reading a.jsonl, b.CSV, d.json. Skipped: README.md, f.json." in capsys.readouterr().out
     assert [row["prompt"] for row in load(tmp_path / "*/**/*.json*")] == ["a.jsonl", "c/d.json"]
+    assert load(tmp_path / "rows*") == load(folder)
     assert len(load(folder / "a.jsonl", folder, train_max_samples=3)) == 3
     with pytest.raises(DataError, match=r"\*\.md has no file that ends in .* Skipped: README\.md"):
         load(tmp_path / "*/*.md")
@@ -193,7 +194,11 @@ def test_folders_and_patterns(tmp_path, capsys):
 def test_partitioned_parquet_keeps_the_columns_in_its_folders_names(tmp_path):
     rows = [{"prompt": "a", "data_source": "openai/gsm8k"}, {"prompt": "b", "data_source": "toy"}]
     pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path, partition_cols=["data_source"])
-    assert load(tmp_path) == [row | {"reward_model": {}, "extra_info": {}} for row in rows]
+    assert (
+        load(tmp_path)
+        == load(tmp_path / "*/*.parquet")
+        == [row | {"reward_model": {}, "extra_info": {}} for row in rows]
+    )
 
 
 class Endless(io.TextIOBase):

@@ -1,3 +1,4 @@
+import math_verify
 import pytest
 
 from hpo.errors import DataError
@@ -58,3 +59,17 @@ def test_dapo_gives_plus_or_minus_one_with_extras(source, solution, answer):
 def test_an_unknown_source_lists_the_known_ones():
     with pytest.raises(DataError, match=r"openai/gsm8k.*custom_reward_function"):
         default_compute_score("mine", "", "")
+
+
+def test_a_response_that_math_verify_gives_up_on_scores_0_and_is_logged_briefly(monkeypatch, caplog):
+    extract = math_verify.parser.extract_target_from_pred
+
+    def give_up_on_loops(text, *arguments, **options):
+        if "\x1b" in text:
+            raise math_verify.errors.TimeoutException
+        return extract(text, *arguments, **options)
+
+    monkeypatch.setattr(math_verify.parser, "extract_target_from_pred", give_up_on_loops)
+    assert default_compute_score("numina_aops_forum", "\x1b[" * 1000, "2") == 0
+    (message,) = caplog.messages
+    assert "Timeout" in message and message.isprintable() and len(message) < 150

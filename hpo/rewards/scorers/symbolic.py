@@ -1,11 +1,24 @@
-"""Symbolic equivalence of the final answer, by math-verify."""
+"""Symbolic equivalence of the final answer, by math-verify.
+
+Its patterns are not linear in the response. It gives up on one after 5 seconds, which then has no answer and scores 0.
+"""
 
 import importlib.util
+import logging
 from typing import Any
 
 from hpo.errors import ConfigError, import_extra, missing_extra
 
 _EXTRA = ("math_verify", "math", "Comparing answers symbolically")
+
+
+def _shorten(record: logging.LogRecord) -> bool:
+    """On giving up, math-verify logs the whole response, control characters and all."""
+    record.msg, record.args = f"math-verify: {record.getMessage()!r:.120}", None
+    return True
+
+
+logging.getLogger("math_verify.parser").addFilter(_shorten)
 
 
 def require_math_verify() -> None:

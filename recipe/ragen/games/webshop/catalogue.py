@@ -72,7 +72,7 @@ def _read(path: Path) -> Any:
 
     try:
         return json.loads(path.read_bytes(), object_hook=without_unused)
-    except (OSError, ValueError) as error:
+    except (OSError, RecursionError, ValueError) as error:
         raise DataError(f"{path} cannot be read as JSON: {error}") from None
 
 
