@@ -43,7 +43,8 @@ def _check_limits(name: str, batch: Any, done: int) -> None:
             raise DataError(f"{name}: {limits.TOO_DEEP}")
     if batch.nbytes > limits.MAX_ROW_SIZE:
         for row in range(len(batch)):
-            if batch.slice(row, 1).nbytes > limits.MAX_ROW_SIZE:
+            alone = batch.slice(row, 1)  # Its bytes include any dictionary that it shares with the other rows.
+            if alone.nbytes > limits.MAX_ROW_SIZE and len(repr(alone.to_pylist())) > limits.MAX_ROW_SIZE:
                 raise DataError(f"{name}, row {done + row + 1}: {limits.TOO_LARGE}")
 
 
@@ -58,7 +59,7 @@ def _values(array: Any, path: str, absent: set[str]) -> list[Any]:
         items, lengths = _values(array.flatten(), path, absent), pc.list_value_length(array).fill_null(0)
         values = [items[start:end] for start, end in pairwise(accumulate(lengths.to_pylist(), initial=0))]
     else:
-        return array.to_pylist(maps_as_pydicts="strict")
+        return array.to_pylist(maps_as_pydicts="strict" if kind.num_fields else None)  # The option makes it slow.
     if array.null_count:
         return [
             value if is_valid else None for value, is_valid in zip(values, array.is_valid().to_pylist(), strict=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-MAX_ROW_SIZE = 64_000_000  # Characters of text, or bytes of a Parquet row. A million tokens take about 5 million.
+MAX_ROW_SIZE = 64_000_000  # Characters. A million tokens take about 5 million.
 MAX_DEPTH = 64  # Lists and objects inside one another. A row with messages has 3.
 
 TOO_LARGE = (

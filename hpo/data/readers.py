@@ -53,10 +53,8 @@ def _rows_of_files(source: str, columns: Sequence[str]) -> Iterator[tuple[str, A
         try:
             if suffix == ".parquet":
                 with pq.ParquetFile(path) as parquet:
-                    rows, common = (
-                        arrow_rows(name, parquet.iter_batches(_BATCH), reported),
-                        partition_columns(source, path),
-                    )
+                    rows = arrow_rows(name, parquet.iter_batches(_BATCH), reported)
+                    common = partition_columns(source, path)
                     yield from ((place, common | row) for place, row in rows) if common else rows
             else:
                 with open_text(path) as file:

@@ -222,6 +222,19 @@ def test_a_row_over_the_size_limit_is_refused_before_its_end(tmp_path, monkeypat
             load(path)
 
 
+def test_arrows_other_layouts_give_plain_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 1000)  # More than a row, and less than their shared dictionary.
+    prompts, pairs = [letter * 500 for letter in "abc"], [[1, 2], [3, 4], [5, 6]]
+    columns = {
+        "prompt": pa.array(prompts).dictionary_encode(),
+        "extra_info": pa.array([{"a": pair} for pair in pairs], pa.map_(pa.string(), pa.large_list(pa.int8()))),
+        "pair": pa.array(pairs, pa.list_(pa.int8(), 2)),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    found = [(row["prompt"], row["extra_info"]["a"], row["pair"]) for row in load(tmp_path / "a.parquet")]
+    assert found == list(zip(prompts, pairs, pairs, strict=True))
+
+
 def test_nesting_is_limited(tmp_path):
     def row(depth):
         return '{"prompt": "a", "n": ' + '{"n": ' * (depth - 1) + "1" + "}" * depth
