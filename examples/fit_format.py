@@ -4,12 +4,12 @@ python examples/fit_format.py HuggingFaceTB/SmolLM2-135M-Instruct data/longrl/tr
 """
 
 import argparse
-import json
 import random
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hpo.data.readers import read_records
 
 
 def fit(model_path, rows, out, steps=30, batch_size=4, lr=1e-4):
@@ -40,5 +40,5 @@ if __name__ == "__main__":
         parser.add_argument(name)
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args()
-    rows = [json.loads(line) for line in Path(options.rows).read_text(encoding="utf-8").splitlines()]
+    rows = [record.fields for record in read_records(options.rows)]
     fit(options.model, rows, options.out, options.steps)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
+_PLAIN = (type(None), bool, int, float, str)
 
 
 def save(value: Any, path: str | Path) -> None:
@@ -21,6 +21,8 @@ def _encode(value: Any, seen: dict[int, Any]) -> Any:
     """Every container becomes a (tag, ...) tuple. An array that stands in many places is written once."""
     if type(value) in _PLAIN or isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, bytes):  # The restricted unpickler refuses b"".
+        return ("bytes", value.hex())
     if isinstance(value, dict):
         return ("dict", [(_encode(key, seen), _encode(item, seen)) for key, item in value.items()])
     if isinstance(value, list | tuple):
@@ -43,6 +45,8 @@ def _decode(value: Any, seen: dict[int, Any]) -> Any:
     if not isinstance(value, tuple):
         return value
     tag, content = value[:2]
+    if tag == "bytes":
+        return bytes.fromhex(content)
     if tag == "dict":
         return {_decode(key, seen): _decode(item, seen) for key, item in content}
     if tag in ("list", "tuple"):

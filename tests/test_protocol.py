@@ -120,7 +120,7 @@ def test_a_file_with_arbitrary_objects_is_not_loaded(tmp_path, monkeypatch, save
 
 
 plain_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", b"\xff"]),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", b"", b"\xff"]),
     lambda inner: st.lists(inner, max_size=2) | st.tuples(inner) | st.dictionaries(st.sampled_from(["a", 1]), inner),
     max_leaves=4,
 )

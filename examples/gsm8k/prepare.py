@@ -39,6 +39,8 @@ def main() -> None:
     for split in ("train", "test"):
         source = str(options.source / f"{split}.jsonl") if options.source else f"openai/gsm8k:main@{split}"
         rows = [convert(record, split, index) for index, record in enumerate(read_records(source))]
+        if not rows:
+            raise DataError(f"{source} has no rows.")
         options.output.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.Table.from_pylist(rows), options.output / f"{split}.parquet")
         print(f"{options.output / split}.parquet: {len(rows):,} rows")

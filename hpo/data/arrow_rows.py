@@ -4,14 +4,24 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from hpo.data import limits
 from hpo.data.json_rows import parse_cell
 from hpo.errors import DataError
+
+
+def parquet_rows(name: str, path: Path, batch_size: int, reported: set[str]) -> Iterator[tuple[str, Any]]:
+    try:
+        with pq.ParquetFile(path) as parquet:
+            yield from arrow_rows(name, parquet.iter_batches(batch_size), reported)
+    except pa.ArrowException as error:
+        raise DataError(f"Cannot read {name}: {error}") from error
 
 
 def arrow_rows(name: str, batches: Iterable[Any], reported: set[str]) -> Iterator[tuple[str, Any]]:

@@ -6,9 +6,9 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
+from hpo.config.sources import FILE_SUFFIXES
 from hpo.errors import DataError
 
-SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _NOT_DATA = ("_", "~$")  # Spark's bookkeeping, and Excel's lock files.
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)|test|val|valid|validation|dev|eval)(?![a-z])")
 
@@ -17,18 +17,18 @@ def data_files(source: str) -> list[Path]:
     """In the order of their paths. Like a shell, this does not see names that start with a dot."""
     path = Path(source).expanduser()
     if not path.is_dir() and not _is_pattern(path):
-        if path.suffix.lower() not in SUFFIXES:
-            raise DataError(f"{source}: hpo reads files that end in {', '.join(SUFFIXES)}.")
+        if path.suffix.lower() not in FILE_SUFFIXES:
+            raise DataError(f"{source}: hpo reads files that end in {', '.join(FILE_SUFFIXES)}.")
         return [path]
     named = [path] if path.is_dir() else _matches(str(path))
     inside = (each for folder in named if folder.is_dir() for each in _matches(f"{glob.escape(str(folder))}/**"))
     files, others = list[Path](), list[Path]()
     for each in sorted(each for each in {*named, *inside} if not each.is_dir()):
         is_bookkeeping = any(part.startswith(_NOT_DATA) for part in _below(path, each))
-        (files if each.suffix.lower() in SUFFIXES and not is_bookkeeping else others).append(each)
+        (files if each.suffix.lower() in FILE_SUFFIXES and not is_bookkeeping else others).append(each)
     skipped = f" Skipped: {_listed(others)}." if others else ""
     if not files:
-        raise DataError(f"{source} has no file that ends in {', '.join(SUFFIXES)}.{skipped}")
+        raise DataError(f"{source} has no file that ends in {', '.join(FILE_SUFFIXES)}.{skipped}")
     if path.is_dir():
         _check_one_split(source, [each.relative_to(path) for each in files])
     print(f"{source}: reading {_listed(files)}.{skipped}")

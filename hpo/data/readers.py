@@ -4,11 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from hpo.config.sources import GENERATED_PREFIX, HUB_NAME, source_kind
-from hpo.data.arrow_rows import arrow_rows
 from hpo.data.csv_rows import csv_rows
 from hpo.data.files import data_files, partition_columns
 from hpo.data.generated import generated_rows
@@ -37,6 +33,8 @@ def read_records(
         generated = generated_rows(source.removeprefix(GENERATED_PREFIX))
         rows: Iterator[tuple[str, Any]] = ((f"{source}, row {number}", row) for number, row in enumerate(generated, 1))
     elif kind == "hub":
+        from hpo.data.arrow_rows import arrow_rows  # Only now, so that other sources need no pyarrow.
+
         rows = arrow_rows(source, _hub_batches(source, hub_splits), set())
     else:
         rows = _rows_of_files(source, columns)
@@ -52,15 +50,15 @@ def _rows_of_files(source: str, columns: Sequence[str]) -> Iterator[tuple[str, A
         name, suffix = source if path == Path(source).expanduser() else str(path), path.suffix.lower()
         try:
             if suffix == ".parquet":
-                with pq.ParquetFile(path) as parquet:
-                    rows = arrow_rows(name, parquet.iter_batches(_BATCH), reported)
-                    common = partition_columns(source, path)
-                    yield from ((place, common | row) for place, row in rows) if common else rows
+                from hpo.data.arrow_rows import parquet_rows
+
+                rows, common = parquet_rows(name, path, _BATCH, reported), partition_columns(source, path)
+                yield from ((place, common | row) for place, row in rows) if common else rows
             else:
                 with open_text(path) as file:
                     separator = _USUAL_SEPARATORS.get(suffix)
                     yield from csv_rows(name, file, columns, separator) if separator else json_rows(name, file)
-        except (OSError, pa.ArrowException) as error:
+        except OSError as error:
             raise DataError(f"Cannot read {name}: {error}") from error
 
 

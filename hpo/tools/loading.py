@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from hpo.config.agent_schema import MultiTurnConfig
 from hpo.errors import ConfigError, as_config_error
@@ -61,8 +63,10 @@ def _classes(path: str | None, list_name: str) -> Iterator[tuple[dict[str, Any],
     if path is None:
         return
     try:
-        document = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        # As verl reads it. To PyYAML alone, 1e-3 is text.
+        with Path(path).expanduser().open("rb") as file:
+            document = OmegaConf.to_container(OmegaConf.load(file))
+    except (OSError, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
     entries = document.get(list_name) if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:

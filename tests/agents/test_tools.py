@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpo.config.agent_schema import MultiTurnConfig
 from hpo.errors import ConfigError
 from hpo.tools import ToolError
 from hpo.tools.calculator import calculator
 from hpo.tools.calls import read_calls, shorten
+from hpo.tools.loading import load_tools
 from tests.support import tiny
 from tests.support.episodes import TURNS, play, trained_text, whole_text
 
@@ -133,6 +135,13 @@ def test_verls_tool_classes_and_simulated_users(tokenizer, verl_files, tmp_path)
     assert seen["rollout_reward_scores"] == {"check": 2} and "num_turns" not in info
     executed = ("execute", "id", {"k": 2})
     assert (tmp_path / "events").read_text() == repr([("create", 1, {"truth": 1}, "check"), executed, executed])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tools_settings_keep_their_types(tmp_path, encoding):
+    text = "tools: [{class_name: hpo.tools.BaseTool, tool_schema: {function: {name: a}}, config: {step: 1e-3}}]"
+    (tmp_path / "tools.yaml").write_text(text, encoding=encoding)
+    assert load_tools(MultiTurnConfig(tool_config_path=str(tmp_path / "tools.yaml")))["a"].config == {"step": 0.001}
 
 
 def test_a_tool_that_crashes_fails_the_episode_and_is_released(tokenizer, verl_files, tmp_path):

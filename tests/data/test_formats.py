@@ -18,7 +18,7 @@ from hpo.config.schema import DataConfig
 from hpo.data import json_rows, limits
 from hpo.data.dataset import load_records
 from hpo.errors import DataError
-from tests.support.runs import write_jsonl
+from tests.support.runs import question_rows, write_jsonl
 
 PLAIN = [
     {"prompt": 'Say "a, b; c"\n\nor\td', "answer": "007", "data_source": "toy"},
@@ -260,3 +260,9 @@ def test_a_pickle_in_a_parquet_schema_is_not_loaded(tmp_path):
     pq.write_table(pa.table({"prompt": ["Hi"]}, schema), tmp_path / "a.parquet")
     assert load(tmp_path / "a.parquet")[0]["prompt"] == "Hi"
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_trains_on_a_folder_and_validates_on_a_pattern(job, capsys):
+    saved(job.folder / "parts" / "a.csv", table(as_text(question_rows(4))))
+    job.run(f"data.train_files={job.folder}/parts", f"data.val_files={job.folder}/parts/*.csv")
+    assert re.findall(r"(\w+) data: 4 prompts", capsys.readouterr().out) == ["Training", "Validation"]
