@@ -5,7 +5,7 @@ python benchmarks/gpu.py --toy    # The same code at a tiny size, on CPU if ther
 
 For a machine that has torch and transformers and no network, bring the rest as wheels:
 
-pip wheel --no-deps -w wheels hydra-core omegaconf antlr4-python3-runtime==4.9.3 tensordict pyvers cloudpickle
+pip wheel --no-deps -w wheels hydra-core omegaconf antlr4-python3-runtime==4.9.3 tensordict pyvers cloudpickle psutil
 pip install --no-index --no-deps wheels/*.whl && PYTHONPATH=. python benchmarks/gpu.py
 """
 
