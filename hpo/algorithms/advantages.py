@@ -1,7 +1,5 @@
 """Advantage estimators. Each takes [episodes, tokens] tensors and returns (advantages, returns).
 
-Statistics are taken in float64, because float32 turns a group of equal rewards into noise divided by noise.
-
 Padding can be many times the real tokens, so the trainer spares the built-in ones from it. One that takes
 `episode_ends` gets all episodes in a single line, and one that `needs_only_totals` gets a single column.
 """
@@ -12,8 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from hpo.algorithms.discounting import gae_terms, reverse_scan
+from hpo.algorithms.groups import Groups
 from hpo.algorithms.masked import masked_mean, masked_whiten
 from hpo.registry import ADVANTAGE_ESTIMATORS
 
@@ -43,45 +42,9 @@ def needs_only_totals(estimator: Estimator) -> Estimator:
     return estimator
 
 
-class _Groups:
-    """Sums over the rows that share a prompt, given back for each row."""
-
-    def __init__(self, index: Iterable[Hashable], rewards: Tensor) -> None:
-        numbers: dict[Hashable, int] = {}
-        names = index.tolist() if isinstance(index, Tensor) else index
-        self.number = torch.tensor([numbers.setdefault(name, len(numbers)) for name in names], device=rewards.device)
-        self.scores = rewards.double().sum(-1)
-        self.size = self.reduce(torch.ones_like(self.scores))
-
-    def reduce(self, values: Tensor, how: str = "sum") -> Tensor:
-        return torch.zeros_like(values).scatter_reduce(0, self.number, values, how, include_self=False)[self.number]
-
-    def centred_scores(self, weights: Tensor | None = None) -> Tensor:
-        """Each score less its group's mean. A group of one has no baseline."""
-        weights = torch.ones_like(self.scores) if weights is None else weights.double()
-        # Measured from the group's best, equal scores are exact zeros before anything is rounded.
-        shifted = self.scores - self.reduce(self.scores, "amax")
-        mean = self.reduce(shifted * weights) / self.reduce(weights).clamp(min=1)
-        return torch.where(self.size > 1, shifted - mean, self.scores)
-
-
 def _on_tokens(row_values: Tensor, mask: Tensor, like: Tensor) -> Estimate:
     advantages = row_values.to(like.dtype)[:, None] * mask.to(like.dtype)
     return advantages, advantages
-
-
-def _cut(values: Tensor, episode_ends: Tensor | None) -> Tensor:
-    return values if episode_ends is None else values.masked_fill(episode_ends, 0)
-
-
-def _reverse_scan(terms: Tensor, decay: Tensor, episode_ends: Tensor | None = None) -> Tensor:
-    """x[t] = terms[t] + decay[t] * x[t + 1]. Pairs of tokens make the same problem at half the length."""
-    if (length := terms.shape[1]) <= 1:
-        return terms.double()
-    terms, decay = (pad(each.double(), (0, length % 2)) for each in (terms, _cut(decay, episode_ends)))
-    even = _reverse_scan(terms[:, ::2] + decay[:, ::2] * terms[:, 1::2], decay[:, ::2] * decay[:, 1::2])
-    odd = terms[:, 1::2] + decay[:, 1::2] * pad(even[:, 1:], (0, 1))
-    return torch.stack([even, odd], dim=-1).flatten(1)[:, :length]
 
 
 def _setting(config: Any, name: str, default: Any) -> Any:
@@ -99,9 +62,7 @@ def compute_gae_advantage_return(
 ) -> Estimate:
     """Generalised advantage estimation over the sampled tokens; an observation between them takes no time."""
     sampled = response_mask.bool()
-    advantages = _reverse_scan(
-        *_gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends), episode_ends
-    )
+    advantages = reverse_scan(*gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends), episode_ends)
     return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
 
 
@@ -117,21 +78,11 @@ def compute_bi_level_gae_advantage_return(
 ) -> Estimate:
     """GAE over the turns' last tokens, and from each of those back through its own turn (Wang et al., 2025)."""
     sampled, ends = response_mask.bool(), turn_ends.bool()
-    turn_terms = _gae_terms(token_level_rewards, values, ends, high_level_gamma, lam, episode_ends)
-    of_turns = _reverse_scan(*turn_terms, episode_ends)
-    deltas, decay = _gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends)
-    advantages = _reverse_scan(torch.where(ends, of_turns, deltas), decay.masked_fill(ends, 0), episode_ends)
+    turn_terms = gae_terms(token_level_rewards, values, ends, high_level_gamma, lam, episode_ends)
+    of_turns = reverse_scan(*turn_terms, episode_ends)
+    deltas, decay = gae_terms(token_level_rewards, values, sampled, gamma, lam, episode_ends)
+    advantages = reverse_scan(torch.where(ends, of_turns, deltas), decay.masked_fill(ends, 0), episode_ends)
     return _whitened_with_returns(advantages, values, sampled, token_level_rewards.dtype)
-
-
-def _gae_terms(
-    rewards: Tensor, values: Tensor, steps: Tensor, gamma: float, lam: float, episode_ends: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The temporal differences and their decay, where time passes only at `steps`."""
-    values = torch.where(steps, values.double(), 0)
-    next_values = _cut(pad(_reverse_scan(values, ~steps, episode_ends)[:, 1:], (0, 1)), episode_ends)
-    deltas = torch.where(steps, rewards + gamma * next_values - values, 0)
-    return deltas, torch.ones_like(deltas).masked_fill(steps, gamma * lam)
 
 
 def _whitened_with_returns(advantages: Tensor, values: Tensor, sampled: Tensor, dtype: torch.dtype) -> Estimate:
@@ -152,11 +103,10 @@ def compute_grpo_outcome_advantage(
     """The score's distance from its group's mean: in standard deviations, or for Dr. GRPO as it is."""
     if norm_adv_by_std_in_grpo is None:
         norm_adv_by_std_in_grpo = _setting(config, "norm_adv_by_std_in_grpo", True)
-    groups = _Groups(index, token_level_rewards)
+    groups = Groups(index, token_level_rewards)
     advantages = groups.centred_scores()
     if norm_adv_by_std_in_grpo:
-        std = (groups.reduce(advantages.square()) / (groups.size - 1)).sqrt()
-        advantages = advantages / (torch.where(groups.size > 1, std, 1) + epsilon)
+        advantages = advantages / (groups.std() + epsilon)
     return _on_tokens(advantages, response_mask, token_level_rewards)
 
 
@@ -166,7 +116,7 @@ def compute_rloo_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
     """The score less the mean of the group's other scores."""
-    groups = _Groups(index, token_level_rewards)
+    groups = Groups(index, token_level_rewards)
     advantages = groups.centred_scores() * groups.size / (groups.size - 1).clamp(min=1)
     return _on_tokens(advantages, response_mask, token_level_rewards)
 
@@ -177,7 +127,7 @@ def compute_opo_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
     """The score less the group's mean, weighted by response length."""
-    advantages = _Groups(index, token_level_rewards).centred_scores(weights=response_mask.sum(-1))
+    advantages = Groups(index, token_level_rewards).centred_scores(weights=response_mask.sum(-1))
     return _on_tokens(advantages, response_mask, token_level_rewards)
 
 
@@ -192,7 +142,7 @@ def compute_reinforce_plus_plus_outcome_advantage(
     """The discounted reward to go, whitened over the batch."""
     sampled, dtype = response_mask.bool(), token_level_rewards.dtype
     decay = torch.ones_like(sampled, dtype=torch.float64).masked_fill(sampled, _setting(config, "gamma", 1.0))
-    returns = _reverse_scan(token_level_rewards * sampled, decay, episode_ends) * sampled
+    returns = reverse_scan(token_level_rewards * sampled, decay, episode_ends) * sampled
     return (masked_whiten(returns, sampled) * sampled).to(dtype), returns.to(dtype)
 
 
@@ -202,7 +152,7 @@ def compute_reinforce_plus_plus_baseline_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
     """The score less its group's mean, whitened over the batch's tokens."""
-    centred = _Groups(index, token_level_rewards).centred_scores()[:, None].expand_as(response_mask)
+    centred = Groups(index, token_level_rewards).centred_scores()[:, None].expand_as(response_mask)
     advantages = (masked_whiten(centred, response_mask) * response_mask).to(token_level_rewards.dtype)
     return advantages, advantages
 
@@ -213,7 +163,7 @@ def compute_reinforce_baseline_outcome_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
 ) -> Estimate:
     """OpenRLHF's form of the above: clipped to ±10 before whitening, which is by the population's variance."""
-    centred = _Groups(index, token_level_rewards).centred_scores().clamp(-10, 10)
+    centred = Groups(index, token_level_rewards).centred_scores().clamp(-10, 10)
     lengths = response_mask.sum(-1)
     centred = centred - masked_mean(centred, lengths)
     scale = masked_mean(centred.square(), lengths).clamp(min=1e-8).rsqrt()
@@ -231,7 +181,7 @@ def compute_remax_outcome_advantage(
 ) -> Estimate:
     """The reward to go, less the score of the prompt's greedy response."""
     mask = response_mask.to(token_level_rewards.dtype)
-    returns = _reverse_scan(token_level_rewards * mask, torch.ones_like(mask), episode_ends).to(mask.dtype) * mask
+    returns = reverse_scan(token_level_rewards * mask, torch.ones_like(mask), episode_ends).to(mask.dtype) * mask
     if episode_ends is None:
         return returns - reward_baselines[:, None] * mask, returns
     return returns - reward_baselines[episode_ends.cumsum(-1) - episode_ends.long()] * mask, returns

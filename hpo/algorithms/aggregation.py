@@ -1,12 +1,18 @@
 """From a loss for each token to one number, in a way that does not depend on how the rows were split up."""
 
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpo.algorithms.masked import masked_sum
 from hpo.registry import LOSS_AGGREGATIONS
+
+LossAndMetrics = tuple[Tensor, dict[str, float]]
+PolicyLoss = Callable[..., LossAndMetrics]
 
 
 @dataclass(frozen=True)
@@ -47,3 +53,29 @@ def token_weights(loss_agg_mode: str, totals: LossTotals) -> Tensor:
         case _:
             raise ValueError(f"Unknown loss_agg_mode {loss_agg_mode!r}. Known: {', '.join(LOSS_AGGREGATIONS)}")
     return torch.where(divisor > 0, 1 / divisor, 0)
+
+
+def policy_loss_share(
+    loss_fn: PolicyLoss, tensors: dict[str, Tensor], loss_agg_mode: str, config: Any, totals: LossTotals
+) -> LossAndMetrics:
+    """A micro-batch's share of the mini-batch's loss, whether or not `loss_fn` knows about `totals`."""
+    parameters = inspect.signature(loss_fn).parameters
+    settings = {"loss_agg_mode": loss_agg_mode, "config": config}
+    if "rollout_is_weights" in parameters and "rollout_is_weights" not in tensors:
+        settings["rollout_is_weights"] = None
+    if "totals" in parameters:
+        return loss_fn(**tensors, **settings, totals=totals)
+
+    def rescaled(rows: slice) -> LossAndMetrics:
+        part = {name: tensor[rows] for name, tensor in tensors.items()}
+        loss, metrics = loss_fn(**part, **settings)
+        used = token_weights(loss_agg_mode, LossTotals.of(part["response_mask"])).sum()
+        wanted = token_weights(loss_agg_mode, replace(totals, sequence_tokens=totals.sequence_tokens[rows])).sum()
+        return loss * float(wanted / used if used else 0), metrics
+
+    mask = tensors["response_mask"]
+    if torch.equal(mask.sum(-1).long(), totals.sequence_tokens.long()):
+        return rescaled(slice(None))
+    # Some episodes go on in other rows, so no single factor suits every row.
+    loss = torch.stack([rescaled(slice(row, row + 1))[0] for row in range(len(mask))]).sum()
+    return loss, rescaled(slice(None))[1]

@@ -4,20 +4,15 @@ They have verl's signatures and one more argument, `totals`, which makes a micro
 mini-batch's. Their metrics are means over the unmasked tokens that they are given.
 """
 
-import inspect
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpo.algorithms.aggregation import LossTotals, agg_loss, token_weights
+from hpo.algorithms.aggregation import LossAndMetrics, LossTotals, PolicyLoss, agg_loss
 from hpo.algorithms.masked import masked_mean
 from hpo.registry import POLICY_LOSSES
 
-LossAndMetrics = tuple[Tensor, dict[str, float]]
-PolicyLoss = Callable[..., LossAndMetrics]
 register_policy_loss = POLICY_LOSSES.register
 
 
@@ -102,32 +97,6 @@ def compute_value_loss(
     clipped = (vpreds.clamp(values - cliprange_value, values + cliprange_value) - returns).square()
     loss = 0.5 * agg_loss(torch.maximum(plain, clipped), response_mask, loss_agg_mode, totals)
     return loss, masked_mean((clipped > plain).float(), response_mask)
-
-
-def policy_loss_share(
-    loss_fn: PolicyLoss, tensors: dict[str, Tensor], loss_agg_mode: str, config: Any, totals: LossTotals
-) -> LossAndMetrics:
-    """A micro-batch's share of the mini-batch's loss, whether or not `loss_fn` knows about `totals`."""
-    parameters = inspect.signature(loss_fn).parameters
-    settings = {"loss_agg_mode": loss_agg_mode, "config": config}
-    if "rollout_is_weights" in parameters and "rollout_is_weights" not in tensors:
-        settings["rollout_is_weights"] = None
-    if "totals" in parameters:
-        return loss_fn(**tensors, **settings, totals=totals)
-
-    def rescaled(rows: slice) -> LossAndMetrics:
-        part = {name: tensor[rows] for name, tensor in tensors.items()}
-        loss, metrics = loss_fn(**part, **settings)
-        used = token_weights(loss_agg_mode, LossTotals.of(part["response_mask"])).sum()
-        wanted = token_weights(loss_agg_mode, replace(totals, sequence_tokens=totals.sequence_tokens[rows])).sum()
-        return loss * float(wanted / used if used else 0), metrics
-
-    mask = tensors["response_mask"]
-    if torch.equal(mask.sum(-1).long(), totals.sequence_tokens.long()):
-        return rescaled(slice(None))
-    # Some episodes go on in other rows, so no single factor suits every row.
-    loss = torch.stack([rescaled(slice(row, row + 1))[0] for row in range(len(mask))]).sum()
-    return loss, rescaled(slice(None))[1]
 
 
 def _log_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,9 @@ from hpo.algorithms.advantages import Estimate, compute_bi_level_gae_advantage_r
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
 from hpo.config.schema import Config
 from hpo.errors import HpoError
-from hpo.protocol import DataProto, pad_rows
+from hpo.protocol import DataProto
 from hpo.trainer.batch import Episodes
+from hpo.trainer.estimator_views import OneLine, Padded, view_for
 
 
 class Advantages:
@@ -47,7 +47,7 @@ class Advantages:
             # A sample whose siblings all failed has nothing to be better than. Its raw score is no advantage.
             sizes = Counter(episodes.first("uid"))
             rewards = rewards * episodes.spread(torch.tensor([sizes[uid] > 1 for uid in episodes.first("uid")]))
-        view = self._view(episodes)
+        view = view_for(self._estimator, episodes)
         arguments = {"token_level_rewards": view.of(rewards), "response_mask": (seen_mask := view.of(mask).long())}
         results = self._estimate(episodes, view, arguments, has_values="values" in columns)
         for name, values in zip(("advantages", "returns"), results, strict=True):
@@ -57,7 +57,7 @@ class Advantages:
             columns[name] = episodes.to_rows(torch.where(mask, view.flat(values, seen_mask), 0))
         return metrics
 
-    def _estimate(self, episodes: Episodes, view: "_Padded", arguments: dict[str, Any], has_values: bool) -> Estimate:
+    def _estimate(self, episodes: Episodes, view: Padded, arguments: dict[str, Any], has_values: bool) -> Estimate:
         """Calls the estimator with whichever arguments it takes."""
         parameters = inspect.signature(self._estimator).parameters
         arguments = arguments | {"index": episodes.first("uid"), "config": self._config}
@@ -71,50 +71,8 @@ class Advantages:
             }
         if "turn_ends" in parameters:
             arguments["turn_ends"] = view.of(episodes.flat("turn_ends"))
-        if isinstance(view, _OneLine):
+        if isinstance(view, OneLine):
             arguments["episode_ends"] = view.episode_ends()
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         return self._estimator(**arguments)
-
-    def _view(self, episodes: Episodes) -> "_Padded":
-        # A plug-in that wraps a built-in one inherits its marks and its signature.
-        is_wrapper = hasattr(self._estimator, "__wrapped__")
-        if not is_wrapper and getattr(self._estimator, "needs_only_totals", False):
-            return _Totals(episodes)
-        if not is_wrapper and "episode_ends" in inspect.signature(self._estimator).parameters:
-            return _OneLine(episodes)
-        return _Padded(episodes)
-
-
-@dataclass
-class _Padded:
-    """How an estimator sees flat tensors. This is verl's way: a line an episode, as wide as the longest."""
-
-    episodes: Episodes
-
-    def of(self, flat: Tensor) -> Tensor:
-        return pad_rows(flat.split(self.episodes.lengths.tolist()))
-
-    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
-        return seen[torch.arange(seen.shape[1]) < self.episodes.lengths[:, None]].float()
-
-
-class _OneLine(_Padded):
-    def of(self, flat: Tensor) -> Tensor:
-        return flat[None]
-
-    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
-        return seen[0].float()
-
-    def episode_ends(self) -> Tensor:
-        ends = self.episodes.lengths.cumsum(0)
-        return torch.zeros(1, int(ends[-1]), dtype=torch.bool).index_fill_(1, ends - 1, True)
-
-
-class _Totals(_Padded):
-    def of(self, flat: Tensor) -> Tensor:
-        return self.episodes.sums(flat)[:, None]
-
-    def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
-        return self.episodes.spread((seen / seen_mask.clamp(min=1))[:, 0].float())

@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from hpo.algorithms.aggregation import agg_loss
+from hpo.algorithms.aggregation import agg_loss, policy_loss_share
 from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
-from hpo.algorithms.losses import get_policy_loss_fn, policy_loss_share
+from hpo.algorithms.losses import get_policy_loss_fn
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError, ConfigError

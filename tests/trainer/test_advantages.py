@@ -50,7 +50,7 @@ def test_advantages_equal_the_padded_views_and_take_no_more_room_than_the_tokens
     fast, plain = uneven_batch(), uneven_batch()
     with LargestTensor() as unpadded:
         advantages.Advantages(config).add_to(fast)
-    monkeypatch.setattr(advantages.Advantages, "_view", lambda _, episodes: advantages._Padded(episodes))
+    monkeypatch.setattr(advantages, "view_for", lambda _, episodes: advantages.Padded(episodes))
     with LargestTensor() as padded:
         advantages.Advantages(config).add_to(plain)
     for name in ("advantages", "returns"):
