@@ -23,7 +23,9 @@ register_adv_est = ADVANTAGE_ESTIMATORS.register
 
 class AdvantageEstimator(StrEnum):
     GAE = "gae"
+    GPG = "gpg"
     GRPO = "grpo"
+    GRPO_PASSK = "grpo_passk"
     OPO = "opo"
     REINFORCE_BASELINE = "reinforce_baseline"
     REINFORCE_PLUS_PLUS = "reinforce_plus_plus"
@@ -108,6 +110,37 @@ def compute_grpo_outcome_advantage(
     if norm_adv_by_std_in_grpo:
         advantages = advantages / (groups.std() + epsilon)
     return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.GRPO_PASSK)
+@needs_only_totals
+def compute_grpo_passk_outcome_advantage(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Iterable[Hashable],
+    epsilon: float = 1e-6,
+    config: Any = None,
+) -> Estimate:
+    """What the group's best score would lose without this sample, which is nothing but for one (Tang et al., 2025)."""
+    groups = Groups(index, token_level_rewards)
+    is_best = groups.scores == groups.reduce(groups.scores, "amax")
+    runner_up = groups.reduce(groups.scores.masked_fill(is_best, -torch.inf), "amax").nan_to_num(neginf=0)
+    advantages = torch.where(is_best & (groups.reduce(is_best.double()) == 1), groups.scores - runner_up, 0)
+    if _setting(config, "norm_adv_by_std_in_grpo", True):
+        advantages = advantages / (groups.std() + epsilon)
+    return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.GPG)
+@needs_only_totals
+def compute_gpg_outcome_advantage(
+    token_level_rewards: Tensor, response_mask: Tensor, index: Iterable[Hashable], config: Any = None
+) -> Estimate:
+    """The score less its group's mean, over the share of samples whose group has a gradient (Chu et al., 2025)."""
+    groups = Groups(index, token_level_rewards)
+    centred = groups.centred_scores()
+    useful = (groups.reduce(centred.abs()) > 0).sum().clamp(min=1)
+    return _on_tokens(centred * len(centred) / useful, response_mask, token_level_rewards)
 
 
 @register_adv_est(AdvantageEstimator.RLOO)

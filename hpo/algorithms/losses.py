@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from hpo.algorithms.aggregation import LossAndMetrics, LossTotals, PolicyLoss, agg_loss
+from hpo.algorithms.covariance import choose_tokens
 from hpo.algorithms.masked import masked_mean
 from hpo.registry import POLICY_LOSSES
 
 register_policy_loss = POLICY_LOSSES.register
+_BY_EPISODE = "seq-mean-token-mean"
+_ROUNDING = 1e-4  # Of a log-prob in float32, between two passes that are batched differently.
 
 
 def get_policy_loss_fn(name: str) -> PolicyLoss:
@@ -49,7 +52,7 @@ def compute_policy_loss_gspo(
     log_prob: Tensor,
     advantages: Tensor,
     response_mask: Tensor,
-    loss_agg_mode: str = "seq-mean-token-mean",
+    loss_agg_mode: str = _BY_EPISODE,
     config: Any = None,
     rollout_is_weights: Tensor | None = None,
     totals: LossTotals | None = None,
@@ -78,9 +81,106 @@ def compute_policy_loss_cispo(
     """REINFORCE weighted by the clipped ratio, so that a clipped token keeps its gradient (MiniMax, 2025)."""
     log_ratio = _log_ratio(log_prob, old_log_prob).detach()
     ratio = log_ratio.exp()
-    weights = ratio.clamp(*_clip_range(config))
+    weights = _clip(ratio, config)
     loss = _aggregate(-weights * advantages * log_prob, rollout_is_weights, response_mask, loss_agg_mode, totals)
     return loss, _metrics(log_ratio, response_mask, clipped=weights != ratio)
+
+
+@register_policy_loss("sapo")
+def compute_policy_loss_sapo(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = _BY_EPISODE,
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """A sigmoid of the ratio in place of the clip, always as a mean of episodes' means (Gao et al., 2025)."""
+    log_ratio, gains = _log_ratio(log_prob, old_log_prob), advantages > 0
+    tau = torch.full_like(log_ratio, getattr(config, "tau_neg", 1.05)).masked_fill(gains, getattr(config, "tau_pos", 1))
+    losses = -advantages * 4 / tau * torch.sigmoid(tau * log_ratio.expm1())
+    loss = _aggregate(losses, rollout_is_weights, response_mask, _BY_EPISODE, totals)
+    return loss, _metrics(log_ratio, response_mask)
+
+
+@register_policy_loss("geo_mean")
+def compute_policy_loss_geo_mean(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = _BY_EPISODE,
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """The geometric mean of a row's ratios, each clipped by its log, as a mean over episodes (Zhao et al., 2025)."""
+    log_ratio, (low, high) = _log_ratio(log_prob, old_log_prob), _clip_widths(config)
+    clipped = ((advantages > 0) & (log_ratio > high)) | ((advantages < 0) & (log_ratio < -low))
+    ratio = masked_mean(torch.where(clipped, log_ratio.clamp(-low, high), log_ratio), response_mask, axis=-1).exp()
+    loss = _aggregate(-advantages * ratio[:, None], rollout_is_weights, response_mask, _BY_EPISODE, totals)
+    return loss, _metrics(log_ratio, response_mask, clipped)
+
+
+@register_policy_loss("gpg")
+def compute_policy_loss_gpg(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """The plain policy gradient, with no ratio (Chu et al., 2025)."""
+    return _aggregate(-advantages * log_prob, rollout_is_weights, response_mask, loss_agg_mode, totals), {}
+
+
+@register_policy_loss("clip_cov")
+def compute_policy_loss_clip_cov(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+    chosen: Tensor | None = None,
+) -> LossAndMetrics:
+    """PPO's first clip, with no loss at the `chosen` tokens. Without those, it chooses among the rows at hand."""
+    if chosen is None:
+        chosen = choose_tokens("clip_cov", log_prob, advantages, response_mask, config.policy_loss)
+    log_ratio = _log_ratio(log_prob, old_log_prob)
+    losses = _clipped_objective(log_ratio.exp(), advantages, config)[0].masked_fill(chosen, 0)
+    loss = _aggregate(losses, rollout_is_weights, response_mask, loss_agg_mode, totals)
+    return loss, _metrics(log_ratio, response_mask, clipped=chosen)
+
+
+@register_policy_loss("kl_cov")
+def compute_policy_loss_kl_cov(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+    chosen: Tensor | None = None,
+) -> LossAndMetrics:
+    """No clip, and a penalty on the distance from the old policy at the tokens `chosen` as for `clip_cov`."""
+    if chosen is None:
+        chosen = choose_tokens("kl_cov", log_prob, advantages, response_mask, config.policy_loss)
+    log_ratio = _log_ratio(log_prob, old_log_prob)
+    # Before the weights have moved, the sign of a rounding error would decide this term's whole gradient.
+    distance = log_ratio.abs() * (chosen & (log_ratio.abs() > _ROUNDING))
+    losses = -advantages * log_ratio.exp() + config.policy_loss.ppo_kl_coef * distance
+    loss = _aggregate(losses, rollout_is_weights, response_mask, loss_agg_mode, totals)
+    return loss, _metrics(log_ratio, response_mask)
 
 
 def compute_value_loss(
@@ -103,15 +203,20 @@ def _log_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(-20, 20)
 
 
-def _clip_range(config: Any) -> tuple[float, float]:
+def _clip_widths(config: Any) -> tuple[float, float]:
     both = getattr(config, "clip_ratio", 0.2)
     low, high = getattr(config, "clip_ratio_low", None), getattr(config, "clip_ratio_high", None)
-    return 1 - (both if low is None else low), 1 + (both if high is None else high)
+    return both if low is None else low, both if high is None else high
+
+
+def _clip(ratio: Tensor, config: Any) -> Tensor:
+    low, high = _clip_widths(config)
+    return ratio.clamp(1 - low, 1 + high)
 
 
 def _clipped_objective(ratio: Tensor, advantages: Tensor, config: Any) -> tuple[Tensor, Tensor]:
     """The worse of the plain and the clipped loss at each token, and where that is the clipped one."""
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(*_clip_range(config))
+    plain, clipped = -advantages * ratio, -advantages * _clip(ratio, config)
     return torch.maximum(plain, clipped), clipped > plain
 
 
@@ -119,9 +224,11 @@ def _aggregate(losses: Tensor, weights: Tensor | None, mask: Tensor, mode: str, 
     return agg_loss(losses if weights is None else losses * weights, mask, mode, totals)
 
 
-def _metrics(log_ratio: Tensor, mask: Tensor, clipped: Tensor, bounded: Tensor | None = None) -> dict[str, float]:
+def _metrics(
+    log_ratio: Tensor, mask: Tensor, clipped: Tensor | None = None, bounded: Tensor | None = None
+) -> dict[str, float]:
     return {
-        "actor/pg_clipfrac": masked_mean(clipped.float(), mask).item(),
+        "actor/pg_clipfrac": 0.0 if clipped is None else masked_mean(clipped.float(), mask).item(),
         "actor/pg_clipfrac_lower": 0.0 if bounded is None else masked_mean(bounded.float(), mask).item(),
         "actor/ppo_kl": masked_mean(-log_ratio.detach(), mask).item(),
     }

@@ -104,11 +104,15 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
 
 
 def _why_old_pass(config: Config, updates: Updates) -> str | None:
-    correction = config.algorithm.rollout_correction
+    correction, loss = config.algorithm.rollout_correction, config.actor_rollout_ref.actor.policy_loss
     if config.algorithm.use_kl_in_reward:
         return "the reward has a KL term"
     if correction.needs_whole_batch:
         return "this rollout correction looks beyond one token"
+    if loss.chooses_tokens:
+        return f"{loss.loss_mode} chooses tokens by their log-probs"
+    if loss.loss_mode == "gpg" and not correction.is_on:
+        return None  # It has no ratio.
     return "a batch has several updates" if updates.optimizer_steps > 1 and not correction.bypass_mode else None
 
 

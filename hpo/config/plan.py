@@ -54,7 +54,7 @@ def _run(config: Config) -> Iterator[str]:
         yield f"Train {model} for {length}."
         yield (
             f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
-            f"{actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
+            f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
         )
     yield from _agent(config)
     function = config.custom_reward_function

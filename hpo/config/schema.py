@@ -215,8 +215,8 @@ class Config(Section):
 
     @property
     def compares_samples(self) -> bool:
-        estimator = self.algorithm.adv_estimator
-        return estimator in ("grpo", "rloo", "opo", "reinforce_plus_plus_baseline", "reinforce_baseline")
+        by_group = ("grpo", "grpo_passk", "gpg", "rloo", "opo", "reinforce_plus_plus_baseline", "reinforce_baseline")
+        return self.algorithm.adv_estimator in by_group
 
     @property
     def needs_greedy_baseline(self) -> bool:

@@ -13,14 +13,28 @@ from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, REWARD_MANAGERS
 _ACTOR, _ROLLOUT, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 _SIZE_KEYS = ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu")
 _POOL_KEYS = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
+_ESTIMATORS_THAT_READ = {
+    "gamma": ("gae", "reinforce_plus_plus"),
+    "lam": ("gae",),
+    "norm_adv_by_std_in_grpo": ("grpo", "grpo_passk"),
+}
+_CLIPS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high")
+_LOSSES_THAT_READ = {
+    **dict.fromkeys(_CLIPS, ("vanilla", "gspo", "cispo", "geo_mean", "clip_cov")),
+    "clip_ratio_c": ("vanilla",),
+    **dict.fromkeys(("tau_pos", "tau_neg"), ("sapo",)),
+    **{f"policy_loss.clip_cov_{name}": ("clip_cov",) for name in ("ratio", "lb", "ub")},
+    **dict.fromkeys(("policy_loss.kl_cov_ratio", "policy_loss.ppo_kl_coef"), ("kl_cov",)),
+}
 _Rule = tuple[bool, str, list[str]]  # When it holds, for this reason, these keys and all under them do nothing.
 
 
 def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, list[str]]:
     """The `key=value` settings that differ from the default and do nothing, by reason."""
     defaults = {name: value for name, value, _ in walk(Config())}
-    rules = [*_absent_parts(config, passes), *_algorithm_rules(config, passes), *_run_rules(config, layout)]
-    rules += [*_worker_rules(config, layout), *_engine_rules(config, layout), *_episode_rules(config)]
+    rules = [*_absent_parts(config, passes), *_algorithm_rules(config), *_loss_rules(config, passes)]
+    rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
+    rules += _episode_rules(config)
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.reward_model)}
     unused: dict[str, list[str]] = {}
@@ -68,25 +82,12 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
     yield not config.data.val_files, "there are no data.val_files", validation_keys
 
 
-def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
+def _algorithm_rules(config: Config) -> Iterator[_Rule]:
     algorithm, actor = config.algorithm, config.actor_rollout_ref.actor
-    estimator, loss = algorithm.adv_estimator, actor.policy_loss.loss_mode
+    estimator = algorithm.adv_estimator
     if estimator in ADVANTAGE_ESTIMATORS.built_in:  # A plug-in may read any key.
-        readers = {"gamma": ("gae", "reinforce_plus_plus"), "lam": ("gae",), "norm_adv_by_std_in_grpo": ("grpo",)}
-        for name, estimators in readers.items():
+        for name, estimators in _ESTIMATORS_THAT_READ.items():
             yield estimator not in estimators, f"{estimator} does not use it", [f"algorithm.{name}"]
-    if loss in POLICY_LOSSES.built_in:
-        yield loss != "vanilla", f"{loss} has no second clip", [f"{_ACTOR}.clip_ratio_c"]
-        clips = _under(_ACTOR, "clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c")
-        against_engine = algorithm.rollout_correction.bypass_mode
-        reinforces = algorithm.rollout_correction.loss_type == "reinforce"
-        yield reinforces, "the reinforce loss has no clip", clips
-        yield (
-            passes.actor.optimizer_steps == 1 and not against_engine,
-            "with one update a batch the ratio is always 1",
-            clips,
-        )
-        yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
     yield not config.needs_critic, "only gae has two levels", _under("algorithm", "bi_level_gae", "high_level_gamma")
     yield not algorithm.bi_level_gae, "bi_level_gae is false", ["algorithm.high_level_gamma"]
     ranking_keys = _under(_ROLLOUT, "rollout_filter_type", "rollout_filter_metric")
@@ -102,6 +103,28 @@ def _algorithm_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
         yield optim.lr_scheduler_type != "cosine", "the rate is constant", _under(name, "min_lr_ratio", "num_cycles")
         has_steps = optim.lr_warmup_steps is not None and optim.lr_warmup_steps >= 0
         yield has_steps, "lr_warmup_steps is set", [f"{name}.lr_warmup_steps_ratio"]
+
+
+def _loss_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
+    actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
+    if (loss := actor.policy_loss.loss_mode) not in POLICY_LOSSES.built_in:
+        return
+    for name, losses in _LOSSES_THAT_READ.items():
+        yield loss not in losses, f"the {loss} loss does not use it", [f"{_ACTOR}.{name}"]
+    ratio_keys = _under(_ACTOR, *(name for name in _LOSSES_THAT_READ if "clip_cov" not in name))
+    yield correction.loss_type == "reinforce", "the reinforce loss has no ratio", ratio_keys
+    is_on_policy = passes.actor.optimizer_steps == 1 and not correction.bypass_mode
+    yield is_on_policy, "with one update a batch the ratio is always 1", ratio_keys
+    yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
+    fixed, has_more_terms = actor.policy_loss.fixed_aggregation, actor.entropy_coeff or actor.use_kl_loss
+    if fixed and not has_more_terms:
+        mode_keys = [
+            "loss_scale_factor",
+            *["loss_agg_mode"] * (actor.loss_agg_mode != fixed and not config.needs_critic),
+        ]
+        yield True, f"the {loss} loss is always {fixed}", _under(_ACTOR, *mode_keys)
+    is_scaled = actor.loss_agg_mode == "seq-mean-token-sum-norm"
+    yield not is_scaled, f"loss_agg_mode is {actor.loss_agg_mode}", [f"{_ACTOR}.loss_scale_factor"]
 
 
 def _episode_rules(config: Config) -> Iterator[_Rule]:

@@ -113,8 +113,17 @@ def _combination_problems(config: Config) -> Iterator[str]:
     if (bounds := config.algorithm.filter_groups.reward_range) and (len(bounds) != 2 or bounds[0] >= bounds[1]):
         yield f"algorithm.filter_groups.reward_range={bounds} takes two numbers, the lower one first."
     yield from config.algorithm.rollout_correction.problems()
+    yield from _loss_problems(config)
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
+
+
+def _loss_problems(config: Config) -> Iterator[str]:
+    loss, correction = config.actor_rollout_ref.actor.policy_loss, config.algorithm.rollout_correction
+    if loss.clip_cov_lb >= loss.clip_cov_ub:
+        yield "actor_rollout_ref.actor.policy_loss.clip_cov_lb must be below clip_cov_ub."
+    if loss.loss_mode == "gpg" and correction.bypass_mode and correction.loss_type == "ppo_clip":
+        yield "The gpg loss has no ratio for bypass mode to correct with. Set rollout_correction.loss_type=reinforce."
 
 
 def _engine_argument_problems(by_engine: dict[str, Any]) -> Iterator[str]:

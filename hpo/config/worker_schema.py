@@ -122,6 +122,20 @@ class LogProbBatching(Section):
 @dataclass
 class PolicyLossConfig(Section):
     loss_mode: str = key("vanilla", "A registered policy loss")
+    clip_cov_ratio: float = key(0.0002, "The share of tokens that clip_cov leaves out", above=0, at_most=1)
+    clip_cov_lb: float = key(1.0, "It draws them from those whose covariance is above this")
+    clip_cov_ub: float = key(5.0, "And below this")
+    kl_cov_ratio: float = key(0.0002, "The share of tokens that kl_cov penalises", above=0, at_most=1)
+    ppo_kl_coef: float = key(0.1, "The weight of that penalty", at_least=0)
+
+    @property
+    def chooses_tokens(self) -> bool:
+        return self.loss_mode in ("clip_cov", "kl_cov")
+
+    @property
+    def fixed_aggregation(self) -> str | None:
+        """That of a loss whose formula has its own, whatever `loss_agg_mode` is."""
+        return "seq-mean-token-mean" if self.loss_mode in ("sapo", "geo_mean") else None
 
 
 @dataclass
@@ -138,10 +152,13 @@ class ActorConfig(TrainedRoleConfig):
     ppo_epochs: int = key(1, "Passes over each batch", at_least=1)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     loss_agg_mode: str = key("token-mean", "How token losses become one number", choices=LOSS_AGGREGATIONS)
+    loss_scale_factor: int | None = key(None, "The -norm mode's divisor. Null is the response length", at_least=1)
     clip_ratio: float = key(0.2, "PPO's clip, on each side that is null", at_least=0)
     clip_ratio_low: float | None = key(None, "The ratio is clipped at 1 minus this", at_least=0)
     clip_ratio_high: float | None = key(None, "The ratio is clipped at 1 plus this", at_least=0)
     clip_ratio_c: float = key(3.0, "The second clip, for negative advantages", above=1)
+    tau_pos: float = key(1.0, "How fast sapo's gate closes, for positive advantages", above=0)
+    tau_neg: float = key(1.05, "The same for negative ones", above=0)
     entropy_coeff: float = key(0.0, "The weight of the entropy bonus")
     use_kl_loss: bool = key(False, "Add the KL from the reference to the loss")
     kl_loss_coef: float = key(0.001, "Its weight", at_least=0)

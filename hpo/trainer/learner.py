@@ -8,6 +8,7 @@ import numpy as np
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
 from hpo.protocol import DataProto
+from hpo.seeding import derive_seed
 from hpo.tracking.logger import Metrics
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.batch import Episodes, build_batch
@@ -16,6 +17,7 @@ from hpo.trainer.groups import Group, Sample
 from hpo.trainer.metrics import batch_metrics, policy_metrics, timed
 from hpo.trainer.roles import Role, mini_batch_numbers
 from hpo.trainer.schedule import learning_rate
+from hpo.trainer.token_choice import add_chosen_tokens
 
 
 @dataclass
@@ -73,28 +75,41 @@ class Learner:
             runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])
         correction = self.config.algorithm.rollout_correction
         corrects_here = correction.needs_whole_batch and bool(runs.any())
+        chooses = self.config.actor_rollout_ref.actor.policy_loss.chooses_tokens and bool(runs.any())
         is_first = mini_batch_numbers(batch, self.passes.actor) == 0
         if "old_log_probs" not in batch.non_tensor_batch:
             if self.passes.needs_old_log_probs and runs.any():
-                self._add_old_log_probs(batch, runs | corrects_here, step, metrics)
+                self._add_old_log_probs(batch, runs | corrects_here | chooses, step, metrics)
             elif not (runs & is_first).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
-                self._add_old_log_probs(batch, np.arange(len(batch)) == 0, step, metrics)
+                self._old_log_probs(batch[:1], step, metrics)
         if corrects_here:
             correct(batch, correction)
             runs &= np.array([mask.any() for mask in batch.non_tensor_batch["response_mask"]])
+        if chooses:
+            runs |= self._choose_tokens(batch, step)
         if updates_actor:
             outputs = self._update_actor(batch, runs, step, metrics)
-            if "old_log_probs" not in batch.non_tensor_batch:  # The first update's forward pass stood in for that pass.
+            if "old_log_probs" not in batch.non_tensor_batch and (runs & is_first).any():
+                # The first update's forward pass stood in for that pass.
                 metrics |= self._against_engine(batch[runs & is_first].union(outputs), step)
 
+    def _choose_tokens(self, batch: DataProto, step: int) -> np.ndarray:
+        """Returns the rows that the choice gives a gradient, whatever their advantage."""
+        loss, seed = self.config.actor_rollout_ref.actor.policy_loss, self.config.trainer.seed
+        add_chosen_tokens(batch, mini_batch_numbers(batch, self.passes.actor), loss, derive_seed(seed, "choice", step))
+        return np.array([loss.loss_mode == "kl_cov" and row.any() for row in batch.non_tensor_batch["chosen"]])
+
     def _add_old_log_probs(self, batch: DataProto, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
-        rows = batch[wanted]
+        column = np.full(len(batch), None)
+        column[wanted] = self._old_log_probs(batch[wanted], step, metrics)
+        batch.non_tensor_batch["old_log_probs"] = column
+
+    def _old_log_probs(self, rows: DataProto, step: int, metrics: Metrics) -> np.ndarray:
         with timed(metrics, "old_log_prob"):
             rows.union(self.actor.infer("compute_log_prob", rows, self.passes.old_log_prob))
         metrics |= self._against_engine(rows, step)
-        batch.non_tensor_batch["old_log_probs"] = np.full(len(batch), None)
-        batch.non_tensor_batch["old_log_probs"][wanted] = rows.non_tensor_batch["log_probs"]
+        return rows.non_tensor_batch["log_probs"]
 
     def _against_engine(self, rows: DataProto, step: int) -> Metrics:
         metrics = policy_metrics(rows, step - 1, self.passes.log_prob_excess)

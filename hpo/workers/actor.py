@@ -72,10 +72,13 @@ class ActorWorker(TrainedWorker):
 
     def _loss(self, micro: MicroBatch) -> MicroLoss:
         actor, totals = self._loss_config, micro.totals()
+        totals = replace(totals, response_length=actor.loss_scale_factor or totals.response_length)
         outputs = self._forward(micro.rows)
         log_probs, mask, mode = outputs["log_probs"], micro.rows.mask.long(), actor.loss_agg_mode
         tensors = {"log_prob": log_probs, "advantages": micro.padded("advantages"), "response_mask": mask}
         tensors |= self._old_policy(micro, log_probs.detach())
+        if "chosen" in micro.data.non_tensor_batch:
+            tensors["chosen"] = micro.padded("chosen")
         loss, means = policy_loss_share(self._policy_loss, tensors, mode, actor, totals)
         shares = {"actor/pg_loss": loss.item()}
         if actor.entropy_coeff:

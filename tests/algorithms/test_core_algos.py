@@ -88,7 +88,7 @@ def test_estimators_that_look_ahead(seed):
     torch.testing.assert_close(got, ((to_go - baselines[:, :1]) * mask, to_go))
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo", "opo", "reinforce_plus_plus_baseline"])
+@pytest.mark.parametrize("name", ["grpo", "grpo_passk", "gpg", "rloo", "opo", "reinforce_plus_plus_baseline"])
 @pytest.mark.parametrize("reward", [0.35, 1000.1])
 @pytest.mark.parametrize("size", [3, 8])
 def test_equal_rewards_have_an_advantage_of_exactly_zero(name, reward, size):

@@ -1,5 +1,7 @@
 """The update on a fixed batch, through the controller's own planning. Gradients are taken before clipping."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,11 @@ LAYOUTS = [
     [f"{ACTOR}.ppo_micro_batch_size_per_gpu=1", f"{MODEL}.share_prefix=false"],
     [f"{MODEL}.enable_gradient_checkpointing=false", "critic.model.enable_gradient_checkpointing=false"],
 ]
+LOSS = f"{ACTOR}.policy_loss.loss_mode"
+CLIP_COV = [f"{LOSS}=clip_cov", f"{ACTOR}.policy_loss.clip_cov_ratio=0.2", f"{ACTOR}.policy_loss.clip_cov_lb=0"]
+KL_COV = [f"{LOSS}=kl_cov", f"{ACTOR}.policy_loss.kl_cov_ratio=0.4"]
+OTHER_LOSSES = {name: [f"{LOSS}={name}"] for name in ("sapo", "geo_mean", "gpg")}
+OTHER_LOSSES |= {"clip_cov": CLIP_COV, "kl_cov": KL_COV}
 
 
 @core_algos.register_policy_loss("verl_style")
@@ -86,6 +93,62 @@ def test_rows_of_zero_advantage_are_skipped_and_still_count(model_folder):
     assert running_all.metrics["actor/own"] == pytest.approx(2.0)
 
 
+def moved_step(folder, *settings, skips=True, pool=None):
+    """Its gradient is taken after the weights have left the old policy, by the same amount on every layout."""
+    step = Step(folder, f"{ACTOR}.ppo_epochs=2", f"{ACTOR}.optim.lr=0", *settings, groups=[], pool=pool)
+    step.learner.passes = replace(step.learner.passes, skips_zero_advantage=skips)
+    train = step.learner.actor.train
+    step.learner.actor.train = lambda *given: (step.roles["actor"].workers.execute_all_sync("perturb"), train(*given))[
+        1
+    ]
+    step.learn(make_groups(([4, 0, 0.5], [1, 1, 1], [0, 2, 0])), 1)
+    return step
+
+
+@pytest.mark.parametrize("loss", OTHER_LOSSES)
+def test_no_loss_depends_on_micro_batches_or_on_skipping_rows(model_folder, loss):
+    plain = moved_step(model_folder(), *OTHER_LOSSES[loss], *LAYOUTS[3], skips=False)
+    for layout in ([], LAYOUTS[1]):
+        fast = moved_step(model_folder(), *OTHER_LOSSES[loss], *layout)
+        assert_same_gradient(fast.gradient(), plain.gradient())
+        assert fast.metrics["actor/pg_loss"] == pytest.approx(plain.metrics["actor/pg_loss"], abs=1e-6)
+    assert moved_step(model_folder(), *OTHER_LOSSES[loss]).metrics["perf/tokens_computed"] < 2 * 68
+
+
+@pytest.mark.parametrize("loss", OTHER_LOSSES)
+def test_no_loss_depends_on_the_ranks(model_folder, pool, loss):
+    spread, single = (moved_step(model_folder(), *OTHER_LOSSES[loss], pool=p) for p in (pool(2), None))
+    assert_same_gradient(spread.gradient(), single.gradient())
+
+
+def test_kl_cov_runs_a_row_of_zero_advantage_that_has_a_chosen_token(model_folder):
+    columns = moved_step(model_folder(), *KL_COV).batch.non_tensor_batch
+    assert any(row.any() and not a.any() for row, a in zip(columns["chosen"], columns["advantages"], strict=True))
+
+
+def test_kl_cov_has_no_penalty_before_the_weights_move(model_folder):
+    rebatched = f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=1"
+    assert_same_gradient(Step(model_folder(), *KL_COV, rebatched).gradient(), Step(model_folder()).gradient())
+
+
+def test_each_mini_batch_and_each_step_chooses_its_own_tokens(model_folder):
+    def chosen(*settings, step=1):
+        return Step(model_folder(), *CLIP_COV, *settings, step=step).batch.non_tensor_batch["chosen"]
+
+    by_group = np.add.reduceat([row.sum() for row in chosen(f"{ACTOR}.ppo_mini_batch_size=1")], [0, 3, 6])
+    assert by_group.tolist() == [14 // 5, 0, 15 // 5]  # Nothing covaries in the second group.
+    first, second = np.concatenate(chosen()), np.concatenate(chosen(step=2))
+    assert first.sum() == second.sum() == 42 // 5 and (first != second).any()
+
+
+@pytest.mark.parametrize("scores", [([1, 0, 2],) * 3, ([1, 1, 1], [1, 0, 2], [1, 0, 2])])
+def test_the_gpg_loss_needs_no_old_log_prob_pass(model_folder, scores):
+    step = Step(model_folder(), f"{LOSS}=gpg", f"{ACTOR}.ppo_mini_batch_size=1", groups=make_groups(scores))
+    one_row_for_the_engines_check = (12 + 1) * (scores[0] == [1, 1, 1])
+    assert step.actor.module.tokens_computed == step.metrics["perf/tokens_computed"] + one_row_for_the_engines_check
+    assert "rollout/logprob_diff_max" in step.metrics
+
+
 def test_a_batch_of_zero_advantages_still_steps_the_optimiser(model_folder):
     steps = [
         Step(model_folder(), f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.policy_loss.loss_mode={loss}")
@@ -104,7 +167,7 @@ def test_a_batch_of_zero_advantages_still_steps_the_optimiser(model_folder):
     ]
 
 
-@pytest.mark.parametrize("estimator", ["grpo", "rloo", "opo", "reinforce_plus_plus_baseline"])
+@pytest.mark.parametrize("estimator", ["grpo", "grpo_passk", "gpg", "rloo", "opo", "reinforce_plus_plus_baseline"])
 def test_the_one_survivor_of_a_group_has_no_advantage(model_folder, estimator):
     groups = make_groups([[5] * 3] * 3)
     for sample in groups[0].samples[1:]:
@@ -169,7 +232,14 @@ STRONG_KL = [KL_REWARD, "algorithm.kl_ctrl.kl_coef=0.5"]
 OPTIONS = [
     *(([], f"algorithm.adv_estimator={name}") for name in core_algos.AdvantageEstimator if name != "grpo"),
     *(([], f"{ACTOR}.loss_agg_mode={mode}") for mode in MODES[1:]),
-    *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo")),
+    *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo", *OTHER_LOSSES)),
+    *(([f"{LOSS}=sapo"], f"{ACTOR}.{o}") for o in ("tau_pos=3", "tau_neg=3")),
+    ([f"{LOSS}=geo_mean"], f"{ACTOR}.clip_ratio_high=5"),
+    *((CLIP_COV, f"{ACTOR}.policy_loss.clip_cov_{o}") for o in ("ratio=0.1", "lb=0.5", "ub=0.3")),
+    (CLIP_COV, "trainer.seed=1"),
+    *((KL_COV, f"{ACTOR}.policy_loss.{o}") for o in ("kl_cov_ratio=0.1", "ppo_kl_coef=1")),
+    ([f"{ACTOR}.loss_agg_mode={MODES[3]}"], f"{ACTOR}.loss_scale_factor=3"),
+    (["algorithm.adv_estimator=grpo_passk"], "algorithm.norm_adv_by_std_in_grpo=false"),
     *(([], f"{ACTOR}.{o}") for o in ("clip_ratio=0.05", "clip_ratio_low=0.9", "clip_ratio_high=5")),
     ([f"{ACTOR}.ppo_mini_batch_size=1"], f"{ACTOR}.clip_ratio_c=1.01"),
     *(([], f"{ACTOR}.{o}") for o in ("entropy_coeff=0.1", "grad_clip=1e-7", "use_kl_loss=true")),
