@@ -32,22 +32,44 @@ class _Sequences:
 
 
 def rollout_correction(
-    log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig, lengths: Tensor | None = None
+    log_ratio: Tensor,
+    mask: Tensor,
+    settings: RolloutCorrectionConfig,
+    lengths: Tensor | None = None,
+    mean: float | None = None,
 ) -> Correction:
     """`log_ratio` is log w, the trainer's log-prob less the engine's. A NaN counts as 0.
 
-    It is [sequences, tokens], or with `lengths` all sequences end to end.
+    It is [sequences, tokens], or with `lengths` all sequences end to end. If they are only part of a batch that is
+    to be normalised, `mean` is that batch's `mean_weight`.
     """
-    if lengths is None:
-        lengths = torch.full(mask.shape[:1], mask.shape[1], device=mask.device)
-    sequences = _Sequences(mask.bool().flatten(), lengths)
-    log_ratio = torch.where(sequences.mask, log_ratio.detach().double().nan_to_num().flatten(), 0)
+    log_ratio, sequences = _end_to_end(log_ratio, mask, lengths)
     kept = sequences.mask.clone()
     for rule, (low, high) in settings.rules.items():
         statistic = _statistic(rule, log_ratio, sequences)
         kept &= (low <= statistic) & (statistic <= high)
-    weights = (_weights(log_ratio, sequences, settings) * sequences.mask).float()
-    return Correction(weights.view(mask.shape), kept.view(mask.shape))
+    weights = _weights(log_ratio, sequences, settings) * sequences.mask
+    if settings.rollout_is_batch_normalize:
+        weights = weights / (mean or _mean(weights, sequences, settings))
+    return Correction(weights.float().view(mask.shape), kept.view(mask.shape))
+
+
+def mean_weight(log_ratio: Tensor, mask: Tensor, settings: RolloutCorrectionConfig, lengths: Tensor) -> float:
+    log_ratio, sequences = _end_to_end(log_ratio, mask, lengths)
+    return _mean(_weights(log_ratio, sequences, settings), sequences, settings)
+
+
+def _end_to_end(log_ratio: Tensor, mask: Tensor, lengths: Tensor | None) -> tuple[Tensor, _Sequences]:
+    if lengths is None:
+        lengths = torch.full(mask.shape[:1], mask.shape[1], device=mask.device)
+    sequences = _Sequences(mask.bool().flatten(), lengths)
+    return torch.where(sequences.mask, log_ratio.detach().double().nan_to_num().flatten(), 0), sequences
+
+
+def _mean(weights: Tensor, sequences: _Sequences, settings: RolloutCorrectionConfig) -> float:
+    """Over sequences or over tokens, as the weights are. 1 if all are 0."""
+    shares = sequences.mask / sequences.counts() if settings.level == "sequence" else sequences.mask
+    return masked_mean(weights, shares).item() or 1.0
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
@@ -66,9 +88,6 @@ def _weights(log_ratio: Tensor, sequences: _Sequences, settings: RolloutCorrecti
             weights if settings.form == "icepop" else _ratio(sequences.reduce(log_ratio, "sum") / sequences.counts())
         )
         weights = weights * ((low <= judged) & (judged <= high))
-    if settings.rollout_is_batch_normalize:
-        mean = masked_mean(weights, sequences.mask / sequences.counts() if by_sequence else sequences.mask)
-        weights = weights / torch.where(mean > 0, mean, 1)
     return weights
 
 

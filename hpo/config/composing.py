@@ -11,6 +11,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hpo.config.spellings import NO_MEGATRON
 from hpo.errors import ConfigError
 
 
@@ -24,7 +25,9 @@ def compose_tree(
     """`config_name` is one of `presets`, or a YAML file in `config_path`, which may extend them."""
     folder = None if config_path is None else Path(config_path).expanduser().resolve()
     if folder and not folder.is_dir():
-        raise ConfigError(f"--config-path {config_path}: no such folder")
+        if Path(config_path or "") != Path("config"):  # Which is how scripts name the folder of verl's own presets.
+            raise ConfigError(f"--config-path {config_path}: no such folder")
+        folder = None
     own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
     store = ConfigStore.instance()  # Searched from any folder.
     stored = presets.keys() - own_names  # Hydra would take ours for a schema of the user's file.
@@ -35,6 +38,8 @@ def compose_tree(
             composed = compose(config_name.removesuffix(".yaml"), list(overrides))
             tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
+        if error.missing_cfg_file == "ppo_megatron_trainer":
+            raise ConfigError(f"The config {error.missing_cfg_file} is not supported: {NO_MEGATRON}.") from None
         known = sorted({*presets, *own_names})
         raise ConfigError(f"There is no config called {error.missing_cfg_file}. Known: {', '.join(known)}") from None
     except OmegaConfBaseException as error:

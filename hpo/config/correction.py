@@ -75,6 +75,11 @@ class RolloutCorrectionConfig(Section):
         looks_around = self.level == "sequence" or self.form == "seq-mask-tis" or self.rollout_is_batch_normalize
         return not self.bypass_mode and bool(self.rollout_rs or (self.level and looks_around))
 
+    @property
+    def needs_mean_weight(self) -> bool:
+        """In bypass mode the weights are each update's own, so only a mean from before can be of the whole batch."""
+        return self.bypass_mode and bool(self.level) and self.rollout_is_batch_normalize
+
     def problems(self) -> Iterator[str]:
         try:
             self.bounds, self.rules  # noqa: B018
@@ -84,8 +89,6 @@ class RolloutCorrectionConfig(Section):
             yield f"{KEY}.rollout_is_type=seq-mask-tis weights tokens. Set rollout_is=token."
         if self.loss_type == "reinforce" and not self.bypass_mode:
             yield f"{KEY}.loss_type=reinforce needs bypass_mode=true."
-        if self.bypass_mode and self.level and self.rollout_is_batch_normalize:
-            yield f"{KEY}.rollout_is_batch_normalize would depend on the micro-batches in bypass mode."
 
 
 def _numbers(text: object, name: str) -> list[float]:

@@ -1,12 +1,13 @@
 """The table of keys that `--help` prints and `make docs` writes to docs/keys.md."""
 
 import json
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 from hpo.config.keys import KeyInfo, walk
 from hpo.config.schema import Config
-from hpo.config.spellings import ALIASES
+from hpo.config.spellings import ALIASES, REFUSED, REFUSED_VALUES, VALUE_ALIASES
 
 _GROUPED = "actor_rollout_ref"
 
@@ -20,9 +21,32 @@ def key_reference() -> str:
             f"| `{name.removeprefix(f'{group}.')}` | `{_as_typed(default)}` | {_meaning(info)} |"
             for name, default, info in entries
         ]
-        tables.append("\n".join([f"## {group or 'Top level'}", "", "| Key | Default | Meaning |", "|-|-|-|", *rows]))
-    aliases = [f"| `{alias}` | `{real}` |" for alias, real in ALIASES.items()]
-    return "\n\n".join([*tables, "\n".join(["## Other spellings", "", "| Spelling | Key |", "|-|-|", *aliases])])
+        tables.append(_table(group or "Top level", ("Key", "Default", "Meaning"), rows))
+    tables.append(_table("Other spellings", ("Spelling", "Key"), _spelling_rows()))
+    tables.append(_table("Refused", ("Keys", "Accepted as", "Reason"), _refusal_rows()))
+    return "\n\n".join(tables)
+
+
+def _table(title: str, columns: tuple[str, ...], rows: Iterable[str]) -> str:
+    return "\n".join([f"## {title}", "", f"| {' | '.join(columns)} |", "|-" * len(columns) + "|", *rows])
+
+
+def _spelling_rows() -> Iterator[str]:
+    yield from (f"| `{alias}` | `{real}` |" for alias, real in ALIASES.items())
+    for name, values in VALUE_ALIASES.items():
+        yield from (f"| `{name}={alias}` | `{name}={real}` |" for alias, real in values.items())
+
+
+def _refusal_rows() -> Iterator[str]:
+    for reason, names, harmless in REFUSED:
+        yield f"| {_listed(names)} | {_listed(map(_as_typed, harmless))} | {reason} |"
+    for name, values in REFUSED_VALUES.items():
+        for reason, same in groupby(values, key=values.get):
+            yield f"| {_listed(f'*.{name}={value}' for value in same)} | | {reason} |"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _group(name: str) -> str:
@@ -40,7 +64,7 @@ def _meaning(info: KeyInfo) -> str:
         return f"Unused: {info.meaning}"
     if info.is_off:
         return f"Must stay off: {info.meaning}"
-    return f"{info.meaning}: {', '.join(f'`{choice}`' for choice in info.choices)}" if info.choices else info.meaning
+    return f"{info.meaning}: {_listed(info.choices)}" if info.choices else info.meaning
 
 
 if __name__ == "__main__":

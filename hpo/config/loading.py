@@ -97,20 +97,20 @@ def _canonical_values(tree: dict[str, Any], typed_names: set[str]) -> dict[str, 
     for spelt in leaves.keys() - values.keys():
         name, value = spellings.canonical(spelt), leaves[spelt]
         if name not in _DEFAULTS:
-            switched_off = spellings.refusal(name) and (value is None or value is False)
-            unknown += [] if switched_off else [_describe_unknown(name)]
+            is_harmless = (refusal := spellings.refusal(name)) and value in refusal.harmless
+            unknown += [] if is_harmless else [_describe_unknown(name)]
         elif name in _FREE_FORM and isinstance(value, dict):
             values[name] = value | (values.get(name) or {})
         elif name not in typed_names:
             values[name] = value
     if unknown:
         raise ConfigError("\n".join(sorted(unknown)))
-    return values
+    return {name: spellings.canonical_value(name, value) for name, value in values.items()}
 
 
 def _describe_unknown(name: str) -> str:
-    if reason := spellings.refusal(name):
-        return f"{name} is not supported: {reason}."
+    if refusal := spellings.refusal(name):
+        return f"{name} is not supported: {refusal.reason}."
     if inside := [known for known in _DEFAULTS if is_under(known, name)]:
         return f"{name} is a group of keys, such as {inside[0]}, and takes no value of its own."
     # A right name in the wrong place is nearer than a similar name anywhere.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpo.config.engines import log_prob_excess
 from hpo.config.layout import Layout, Placement, SequenceSplit
 from hpo.config.schema import Config, RewardConfig
-from hpo.config.worker_schema import LogProbBatching, ModelSource, TrainedRoleConfig
+from hpo.config.worker_schema import CriticConfig, LogProbBatching, ModelSource, TrainedRoleConfig
 from hpo.errors import ConfigError
 from hpo.registry import POLICY_LOSSES
 
@@ -47,9 +47,12 @@ class Passes:
     critic: Updates
     old_log_prob: Batching
     reference: Batching
+    values: Batching
     reward_model: Batching
     # With one update a batch, the old log-probs are the update's own, detached. This is why they cannot be.
     old_pass_because: str | None
+    # Whether a token's loss depends on the old log-probs of other rows, even of those that are skipped.
+    looks_at_every_row: bool
     # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
     skips_zero_advantage: bool
     # What the comparison with the engine's log-probs allows for, where those are of a truncated distribution.
@@ -71,7 +74,7 @@ class _Sizes(NamedTuple):
 
 
 def resolve_passes(config: Config, layout: Layout) -> Passes:
-    roles, critic = config.actor_rollout_ref, config.critic
+    roles, critic, correction = config.actor_rollout_ref, config.critic, config.algorithm.rollout_correction
     actor, prompts = roles.actor, config.trained_prompts
     on_actor = layout.roles["actor"]
     on_reference, on_critic, on_reward = (
@@ -96,8 +99,12 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
         critic=updates(critic, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
         old_log_prob=batching(_log_prob_sizes(roles.rollout, "actor_rollout_ref.rollout", on_actor), on_actor),
         reference=batching(_log_prob_sizes(roles.ref, "actor_rollout_ref.ref", on_reference), on_reference),
+        values=batching(_values_sizes(critic, on_critic), on_critic, critic.model),
         reward_model=batching(_reward_sizes(config.reward_model, on_reward), on_reward, config.reward_model.model),
         old_pass_because=_why_old_pass(config, actor_updates),
+        looks_at_every_row=(
+            correction.needs_whole_batch or correction.needs_mean_weight or actor.policy_loss.chooses_tokens
+        ),
         skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.loss_mode in POLICY_LOSSES.built_in,
         log_prob_excess=log_prob_excess(layout.engine, roles.rollout),
     )
@@ -107,7 +114,7 @@ def _why_old_pass(config: Config, updates: Updates) -> str | None:
     correction, loss = config.algorithm.rollout_correction, config.actor_rollout_ref.actor.policy_loss
     if config.algorithm.use_kl_in_reward:
         return "the reward has a KL term"
-    if correction.needs_whole_batch:
+    if correction.needs_whole_batch or correction.needs_mean_weight:
         return "this rollout correction looks beyond one token"
     if loss.chooses_tokens:
         return f"{loss.loss_mode} chooses tokens by their log-probs"
@@ -128,6 +135,15 @@ def _log_prob_sizes(role: LogProbBatching, name: str, placement: Placement) -> _
     rows = _rows_a_worker(role.log_prob_micro_batch_size_per_gpu, role.log_prob_micro_batch_size, rows_key, placement)
     tokens_key = f"{name}.log_prob_max_token_len_per_gpu"
     return _Sizes(role.log_prob_use_dynamic_bsz, role.log_prob_max_token_len_per_gpu, rows, tokens_key, rows_key)
+
+
+def _values_sizes(critic: CriticConfig, placement: Placement) -> _Sizes:
+    """Those of the critic's update, but for any that are set."""
+    sizes, rows_key = _update_sizes(critic, "critic", placement), "critic.forward_micro_batch_size_per_gpu"
+    if tokens := critic.forward_max_token_len_per_gpu:
+        sizes = sizes._replace(tokens=tokens, tokens_key="critic.forward_max_token_len_per_gpu")
+    rows = _rows_a_worker(critic.forward_micro_batch_size_per_gpu, critic.forward_micro_batch_size, rows_key, placement)
+    return sizes._replace(rows=rows, rows_key=rows_key) if rows else sizes
 
 
 def _reward_sizes(role: RewardConfig, placement: Placement) -> _Sizes:

@@ -41,6 +41,11 @@ def _missing_models(config: Config) -> Iterator[str]:
     for name, path in paths.items():
         if path is None:
             yield f"{name} is not set. To try hpo without a model or data of your own, use --config-name quickstart."
+        elif shards := _verl_shards(Path(path).expanduser()):
+            yield (
+                f"{name}: {path} is a verl checkpoint, which hpo cannot read. Make a Hugging Face folder of it with "
+                f"verl's own `python -m verl.model_merger merge --local_dir {shards} ...`, and name that."
+            )
         elif is_local_path(path) and not (Path(path).expanduser() / "config.json").is_file():
             yield f"{name}: {path} is not a folder with a config.json."
     adapters = {"actor_rollout_ref": config.actor_rollout_ref.model.lora_adapter_path}
@@ -48,6 +53,17 @@ def _missing_models(config: Config) -> Iterator[str]:
     for name, path in adapters.items():
         if path and is_local_path(path) and not (Path(path).expanduser() / "adapter_config.json").is_file():
             yield f"{name}.model.lora_adapter_path: {path} is not a folder with an adapter_config.json."
+
+
+def _verl_shards(path: Path) -> Path | None:
+    """The folder of verl's own weight files, for a path that is it, above it, or its huggingface/ with no weights."""
+    if any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
+        return None
+    steps = sorted(path.glob("global_step_*/actor"), key=lambda step: (len(str(step)), step), reverse=True)
+    for folder in (path, path / "actor", *steps, *[path.parent] * (path.name == "huggingface")):
+        if any(folder.glob("model_world_size_*_rank_*.pt")) or (folder / "dist_ckpt").is_dir():
+            return folder
+    return None
 
 
 def _missing_files(config: Config) -> Iterator[str]:
@@ -76,7 +92,8 @@ def _missing_files(config: Config) -> Iterator[str]:
 
 
 def _missing_packages(config: Config) -> Iterator[str]:
-    needs = [(name, name, f"trainer.logger={name}") for name in config.trainer.logger if name != "console"]
+    trackers = [name for name in config.trainer.logger if name not in ("console", "file")]
+    needs = [(name, name, f"trainer.logger={name}") for name in trackers]
     sources = config.data.train_files + config.data.val_files
     needs += [("datasets", "hub", f"{s} is not a file here, and the hub") for s in sources if source_kind(s) == "hub"]
     for module, extra, purpose in needs:

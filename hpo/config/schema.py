@@ -40,6 +40,8 @@ class DataConfig(Section):
     val_max_samples: int = key(-1, "The same, for validation", at_least=-1)
     filter_overlong_prompts_workers: int | None = hint(1, "the tokenizer has its own threads")
     dataloader_num_workers: int = hint(8, "rows are read once, at start-up")
+    use_shm: bool = hint(False, "rows are read once, at start-up")
+    return_multi_modal_inputs: bool = hint(True, "rows hold text only")
 
 
 @dataclass
@@ -144,7 +146,9 @@ class TrainerConfig(Section):
     project_name: str = key("hpo", "The project, for trackers and the default run directory")
     experiment_name: str = key("default", "The run's name, likewise")
     default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run directory")
-    logger: list[str] = key(["console"], "Besides metrics.jsonl", choices=("console", "wandb", "tensorboard"))
+    logger: list[str] = key(
+        ["console"], "File is metrics.jsonl, and always on", choices=("console", "file", "wandb", "tensorboard")
+    )
     tensorboard_dir: str | None = key(None, "Null is $TENSORBOARD_DIR, or else tensorboard/ in the run directory")
     log_val_generations: int = key(0, "Validation samples shown in each logger", at_least=0)
     rollout_data_dir: str | None = key(None, "A folder for each step's samples, as {step}.jsonl")
@@ -152,6 +156,7 @@ class TrainerConfig(Section):
     profile_steps: list[int] = key([], "Steps of which each process writes a torch profiler trace", at_least=1)
     default_hdfs_dir: str | None = off(None, "hpo writes checkpoints to default_local_dir only")
     balance_batch: bool = hint(True, "ranks are always balanced, which changes no result")
+    use_legacy_worker_impl: str = hint("auto", "there is one kind of worker")
 
 
 @dataclass

@@ -36,7 +36,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
     rules += _episode_rules(config)
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
-    sizes_in_use = {batching.key for batching in (*batchings, passes.reward_model)}
+    sizes_in_use = {batching.key for batching in (*batchings, passes.values, passes.reward_model)}
     unused: dict[str, list[str]] = {}
     for name, value, info in walk(config):
         if value == defaults[name]:

@@ -8,6 +8,7 @@ from hpo import registry
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
 from hpo.config.keys import KeyInfo, Section, value_at, walk
 from hpo.config.schema import Config
+from hpo.config.spellings import why_value_is_refused
 from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
 
@@ -48,7 +49,9 @@ def _value_problems(name: str, value: Any, info: KeyInfo) -> Iterator[str]:
     if info.is_off and value != info.default:
         yield f"{name}={value} is not supported: {info.meaning}."
     for item in value if isinstance(value, list) else [value]:
-        if info.choices and item is not None and item not in info.choices:
+        if info.choices and (reason := why_value_is_refused(name, item)):
+            yield f"{name}={item} is not supported: {reason}."
+        elif info.choices and item is not None and item not in info.choices:
             yield f"{name}={item} is not one of {', '.join(info.choices)}.{did_you_mean(item, info.choices)}"
         elif isinstance(item, int | float):
             yield from _range_problems(name, item, info)

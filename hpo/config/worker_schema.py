@@ -24,6 +24,7 @@ class ModelSource(Section):
     share_prefix: bool = key(True, "Compute a prompt once for all its responses. False packs each row by itself")
     use_remove_padding: bool = hint(True, "the model never sees padding")
     use_fused_kernels: bool = hint(False, _CHUNKED_HEAD)
+    fused_kernel_options: dict[str, Any] = hint({}, _CHUNKED_HEAD)
     use_liger: bool = hint(False, "the model's own kernels are used")
     use_shm: bool = hint(False, "weights are read where they lie")
 
@@ -39,6 +40,7 @@ class ModelConfig(ModelSource):
     exclude_modules: Any = key(None, "Layers to leave out: a list of names, or a regex")
     lora_adapter_path: str | None = key(None, "A saved adapter to go on training, with its own rank, alpha and layers")
     enable_activation_offload: bool = hint(False, "activations stay on the device")
+    tiled_mlp: dict[str, Any] = hint({}, "the token budget and sequence parallelism bound activations")
 
     @property
     def uses_lora(self) -> bool:
@@ -74,6 +76,9 @@ class FSDPConfig(Section):
     fsdp_size: int = key(-1, "Workers that share one copy of the model. -1 is all", at_least=-1)
     forward_prefetch: bool = key(False, "Start gathering the next layer before this one runs")
     reshard_after_forward: bool = key(True, "False keeps gathered layers for the backward pass: faster, and larger")
+    wrap_policy: dict[str, Any] = hint({}, "each layer is a unit of sharding")
+    use_orig_params: bool = hint(False, "FSDP2 always keeps them")
+    grad_offload: bool = hint(False, "gradients are freed after each update")
 
 
 @dataclass
@@ -169,6 +174,8 @@ class ActorConfig(TrainedRoleConfig):
     ring_attention_size: int = key(1, _BY_POSITIONS, at_least=1)
     entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
     entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
+    calculate_entropy: bool = hint(False, "entropy is always logged")
+    use_prefix_grouper: bool = hint(False, "model.share_prefix does that, and is on by default")
 
     @property
     def global_batch_info(self) -> dict[str, Any]:
@@ -178,7 +185,8 @@ class ActorConfig(TrainedRoleConfig):
 
 @dataclass
 class ReferenceConfig(PoolConfig, RoleConfig, LogProbBatching):
-    pass
+    entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
+    entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
 
 
 @dataclass
@@ -188,6 +196,9 @@ class CriticConfig(PoolConfig, TrainedRoleConfig):
     optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
     ppo_epochs: int | None = key(None, "Passes over each batch. Null is the actor's", at_least=1)
     cliprange_value: float = key(0.5, "How far a value may move from the old one and gain by it", at_least=0)
+    forward_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch of the pass for values", at_least=1)
+    forward_micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch of it", at_least=1)
+    forward_micro_batch_size: int | None = key(None, "The same, counted over all workers", at_least=1)
 
 
 @dataclass
@@ -238,6 +249,8 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     calculate_log_probs: bool = hint(False, "the engine always reports log-probs")
     layered_summon: bool = hint(False, "weights are always gathered a bucket at a time")
     multi_stage_wake_up: bool = hint(False, "the weights always wake before the KV cache")
+    cudagraph_capture_sizes: list[int] = hint([], "the engine picks them, unless engine_kwargs says otherwise")
+    checkpoint_engine: dict[str, Any] = hint({}, "weights reach every engine by one path")
 
     @property
     def agent_name(self) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from hpo.algorithms.correction import mean_weight
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
 from hpo.protocol import DataProto
@@ -41,7 +43,7 @@ class Learner:
                 batch.union(self.reference.infer("compute_ref_log_prob", batch, self.passes.reference))
         if self.critic:
             with timed(metrics, "values"):
-                batch.union(self.critic.infer("compute_values", batch, self.passes.critic.batching))
+                batch.union(self.critic.infer("compute_values", batch, self.passes.values))
 
     def final_rewards(self, groups: Sequence[Group]) -> dict[Sample, float]:
         """Each usable sample's reward after the KL penalty. The samples keep the log-probs, for `score`."""
@@ -73,32 +75,39 @@ class Learner:
         runs = np.full(len(batch), updates_actor)
         if self.passes.skips_zero_advantage:
             runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])
-        correction = self.config.algorithm.rollout_correction
-        corrects_here = correction.needs_whole_batch and bool(runs.any())
-        chooses = self.config.actor_rollout_ref.actor.policy_loss.chooses_tokens and bool(runs.any())
+        looks_around = self.passes.looks_at_every_row and bool(runs.any())
         is_first = mini_batch_numbers(batch, self.passes.actor) == 0
         if "old_log_probs" not in batch.non_tensor_batch:
             if self.passes.needs_old_log_probs and runs.any():
-                self._add_old_log_probs(batch, runs | corrects_here | chooses, step, metrics)
+                self._add_old_log_probs(batch, runs | looks_around, step, metrics)
             elif not (runs & is_first).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
                 self._old_log_probs(batch[:1], step, metrics)
-        if corrects_here:
-            correct(batch, correction)
-            runs &= np.array([mask.any() for mask in batch.non_tensor_batch["response_mask"]])
-        if chooses:
-            runs |= self._choose_tokens(batch, step)
+        if looks_around:
+            runs = self._settle_over_all_rows(batch, runs, step)
         if updates_actor:
             outputs = self._update_actor(batch, runs, step, metrics)
             if "old_log_probs" not in batch.non_tensor_batch and (runs & is_first).any():
                 # The first update's forward pass stood in for that pass.
                 metrics |= self._against_engine(batch[runs & is_first].union(outputs), step)
 
-    def _choose_tokens(self, batch: DataProto, step: int) -> np.ndarray:
-        """Returns the rows that the choice gives a gradient, whatever their advantage."""
-        loss, seed = self.config.actor_rollout_ref.actor.policy_loss, self.config.trainer.seed
-        add_chosen_tokens(batch, mini_batch_numbers(batch, self.passes.actor), loss, derive_seed(seed, "choice", step))
-        return np.array([loss.loss_mode == "kl_cov" and row.any() for row in batch.non_tensor_batch["chosen"]])
+    def _settle_over_all_rows(self, batch: DataProto, runs: np.ndarray, step: int) -> np.ndarray:
+        """Work out what a micro-batch could not by itself. Returns the rows that have a gradient after that."""
+        correction, loss = self.config.algorithm.rollout_correction, self.config.actor_rollout_ref.actor.policy_loss
+        columns = batch.non_tensor_batch
+        if correction.needs_whole_batch:
+            correct(batch, correction)
+            runs = runs & np.array([mask.any() for mask in columns["response_mask"]])
+        if correction.needs_mean_weight:
+            flat, lengths = Episodes(batch).flat, torch.tensor([*map(len, columns["response_ids"])])
+            log_ratio = flat("old_log_probs") - flat("rollout_log_probs")
+            batch.meta_info["mean_weight"] = mean_weight(log_ratio, flat("response_mask"), correction, lengths)
+        if loss.chooses_tokens:
+            seed = derive_seed(self.config.trainer.seed, "chosen tokens", step)
+            add_chosen_tokens(batch, mini_batch_numbers(batch, self.passes.actor), loss, seed)
+        if loss.loss_mode == "kl_cov":  # Its penalty needs no advantage.
+            runs = runs | np.array([chosen.any() for chosen in columns["chosen"]])
+        return runs
 
     def _add_old_log_probs(self, batch: DataProto, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
         column = np.full(len(batch), None)

@@ -97,7 +97,8 @@ class ActorWorker(TrainedWorker):
         if self._is_weighted and settings.needs_whole_batch:
             tensors["rollout_is_weights"] = micro.padded("rollout_is_weights")
         elif self._is_weighted:
-            weights, kept = rollout_correction(old - micro.padded("rollout_log_probs"), micro.rows.mask, settings)
+            log_ratio, mean = old - micro.padded("rollout_log_probs"), micro.data.meta_info.get("mean_weight")
+            weights, kept = rollout_correction(log_ratio, micro.rows.mask, settings, mean=mean)
             tensors["rollout_is_weights"] = weights * kept
         if settings.bypass_mode and settings.loss_type == "ppo_clip":
             sampled_at = micro.padded("rollout_log_probs")

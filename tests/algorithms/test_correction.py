@@ -114,6 +114,7 @@ CASES = {
     "bypass": ["bypass_mode=true"],
     "reinforce": ["bypass_mode=true", "loss_type=reinforce", "rollout_is=token"],
 }
+CASES["normalised reinforce"] = [*CASES["reinforce"][:2], *CASES["normalised"]]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -131,7 +132,7 @@ def test_the_gradient_is_that_of_the_plain_formula(model_folder, case):
         losses = torch.where(advantages < 0, torch.minimum(losses, -3 * advantages), losses)
     (losses[kept].sum() / kept.sum()).backward()
     assert_same_gradient(step.gradient(), gradient(model))
-    assert ("timing_s/old_log_prob" in step.metrics) == (case in ("normalised", "seq-mask-tis", "rejection"))
+    assert ("timing_s/old_log_prob" in step.metrics) == (case.split()[0] in ("normalised", "seq-mask-tis", "rejection"))
     assert (step.metrics["rollout_corr/masked_fraction"] > 0) == (case in ("icepop", "seq-mask-tis", "rejection"))
 
 
