@@ -1,5 +1,6 @@
 """Hydra's composition of a named config and overrides into plain dictionaries, with short errors."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,9 @@ def compose_tree(
         store.store(name=name, node=presets[name])
     try:
         with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
-            composed = compose(config_name.removesuffix(".yaml"), list(overrides))
+            name = config_name.removesuffix(".yaml")
+            search = _search_path_without_verl(folder / f"{name}.yaml") if folder and name in own_names else []
+            composed = compose(name, [*search, *overrides])
             tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
         if error.missing_cfg_file == "ppo_megatron_trainer":
@@ -50,3 +53,13 @@ def compose_tree(
         for name in stored:
             del store.repo[f"{name}.yaml"]
     return tree
+
+
+def _search_path_without_verl(file: Path) -> list[str]:
+    """An override. verl's files name its own presets' folder, where `ppo_trainer` would be found before hpo's."""
+    tree = yaml.safe_load(file.read_bytes())
+    hydra = tree.get("hydra") if isinstance(tree, dict) else None
+    paths = hydra.get("searchpath") if isinstance(hydra, dict) else None
+    if not isinstance(paths, list):
+        return []
+    return [f"hydra.searchpath={[path for path in paths if not re.search('verl.trainer.config/?$', str(path))]}"]

@@ -41,7 +41,7 @@ def _refusal_rows() -> Iterator[str]:
     for reason, names, harmless in REFUSED:
         yield f"| {_listed(names)} | {_listed(map(_as_typed, harmless))} | {reason} |"
     for name, values in REFUSED_VALUES.items():
-        for reason, same in groupby(values, key=values.get):
+        for reason, same in groupby(values, key=values.__getitem__):
             yield f"| {_listed(f'*.{name}={value}' for value in same)} | | {reason} |"
 
 

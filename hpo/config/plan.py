@@ -7,6 +7,7 @@ from typing import Any
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, reports_truncated_log_probs
 from hpo.config.keys import value_at
 from hpo.config.layout import ROLE_KEYS, Layout, Placement, cluster_address
+from hpo.config.memory import describe_memory
 from hpo.config.model_traits import local_model_config, packing_obstacle
 from hpo.config.passes import Batching, Passes
 from hpo.config.preflight import obstacles
@@ -32,6 +33,7 @@ def describe_plan(config: Config, layout: Layout, passes: Passes) -> str:
     if config.trainer.val_only:
         del sections["Each step"]
     if config.trainer.dry_run:
+        sections["Memory at full length"] = describe_memory(config, layout, passes)
         sections["Not checked in a dry run"] = _not_checked(config, model)
         sections["A real run here would stop"] = obstacles(config, layout)
     filled = {title: list(lines) for title, lines in sections.items()}

@@ -1,6 +1,7 @@
 """Checks of values, alone and together, that need neither the model nor the data."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,6 +92,8 @@ def _combination_problems(config: Config) -> Iterator[str]:
             is_text = isinstance(names, str) or (isinstance(names, list) and all(isinstance(n, str) for n in names))
             if not (is_text if names else may_be_empty):
                 yield f"{each} takes a list of layer names or one regex, not {names!r}."
+            elif isinstance(names, str) and not _is_regex(names):
+                yield f"{each}={names} is not a valid regex."
     if config.critic.enable not in (None, config.needs_critic):
         yield f"critic.enable={config.critic.enable} cannot hold: there is a critic with gae, and only with gae."
     for name in ("data.train_max_samples", "data.val_max_samples"):
@@ -119,6 +122,13 @@ def _combination_problems(config: Config) -> Iterator[str]:
     yield from _loss_problems(config)
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
+
+
+def _is_regex(text: str) -> bool:
+    try:
+        return bool(re.compile(text))
+    except re.error:
+        return False
 
 
 def _loss_problems(config: Config) -> Iterator[str]:

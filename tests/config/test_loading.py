@@ -75,6 +75,7 @@ def test_other_spellings_reach_the_real_key():
         (f"{ACTOR}.strategy=megatron", "strategy=megatron is not supported: hpo has no Megatron backend"),
         (f"{ACTOR}.megatron.tensor_model_parallel_size=2", "hpo has no Megatron backend"),
         (f"{MODEL}.target_modules=7", "takes a list of layer names"),
+        (f"{MODEL}.target_modules='*proj'", "is not a valid regex"),
         (f"{ACTOR}.grad_clip=1 {ACTOR}.optim.clip_grad=2", "are one key"),
         (f"data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=8", "Both count prompts"),
         (f"{ACTOR}.fsdp_config.model_dtype=bf16 {ACTOR}.fsdp_config.dtype=fp32", "needs model_dtype=fp32"),

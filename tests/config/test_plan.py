@@ -134,7 +134,7 @@ def test_a_clusters_gpus_decide_the_layout_for_a_head_that_has_none(monkeypatch)
 
 def test_the_plan_reads_a_local_models_config(plan, model_folder):
     model = f"{MODEL}.path={model_folder()}"
-    assert "Shared prefix: on" in plan(model)
+    assert "Shared prefix: on" in plan(model) and "Memory at full length\n  Each worker needs about" in plan(model)
     assert "off, because its RoPE (dynamic)" in plan(
         model, f"{MODEL}.override_config={{rope_scaling: {{type: dynamic}}}}"
     )

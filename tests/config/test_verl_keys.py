@@ -19,7 +19,7 @@ from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
 REF, CORRECTION = "actor_rollout_ref.ref", "algorithm.rollout_correction"
 ON_GPUS = {"trainer": "device=cuda nnodes=2 n_gpus_per_node=4", "data": "val_files=[v.parquet]"}
 
-# Three jobs in which every key does something, since some keys exclude others.
+# Jobs in which every key does something, since some keys exclude others.
 PPO_BY_TOKENS = {
     "data": """train_files=[a.parquet] train_batch_size=64 max_prompt_length=100 max_response_length=200 truncation=left
         prompt_key=p image_key=i return_raw_chat=false val_batch_size=8 seed=1 train_max_samples=90 val_max_samples=9
@@ -75,6 +75,11 @@ GLOBAL_SIZES = {
     "critic": "ppo_micro_batch_size_per_gpu=5 forward_micro_batch_size=48",
     "algorithm": "use_kl_in_reward=true rollout_correction.bypass_mode=true rollout_correction.loss_type=reinforce",
 }
+VALIDATION = {
+    "trainer": "val_only=true",
+    "reward_model": "reward_manager=dapo",
+    "reward_model.reward_kwargs.overlong_buffer_cfg": "enable=true len=9 penalty_factor=1",
+}
 HINTS = {
     "data": "filter_overlong_prompts_workers=4 use_shm=true return_multi_modal_inputs=false",
     MODEL: """use_remove_padding=false use_fused_kernels=true use_shm=true use_liger=true enable_activation_offload=true
@@ -105,7 +110,7 @@ RESPELT = {
     "reward.reward_model.": "reward_model.",
 }
 REFUSED = {
-    "no Megatron": f"{ACTOR}.megatron.tensor_model_parallel_size=2 critic.megatron.use_mbridge=true model_engine=megatron",
+    "no Megatron": f"{ACTOR}.megatron.use_mbridge=true critic.megatron.use_mbridge=true model_engine=megatron",
     "no code sandbox": "sandbox_fusion.url=u reward.sandbox_fusion.url=u reward_model.sandbox_fusion.max_concurrent=8",
     "text only": f"data.video_key=v {ACTOR}.freeze_vision_tower=true",
     "name its file in plugins": """reward.reward_manager.source=importlib reward.reward_manager.module.path=m.py
@@ -116,7 +121,7 @@ REFUSED = {
 }
 REFUSED_VALUES = {
     "no Megatron": f"{ACTOR}.strategy=megatron critic.strategy=megatron",
-    "metrics.jsonl": "trainer.logger=[mlflow]",
+    "metrics.jsonl": "trainer.logger=[mlflow,swanlab]",
     "select against long answers": f"{ROLLOUT}.over_sample_rate=0.1",
     "CUDA": "trainer.device=npu",
 }
@@ -142,13 +147,13 @@ def lookup(config, name):
     return (lookup(config, parent) if parent else config)[last]
 
 
-@pytest.mark.parametrize("job", [PPO_BY_TOKENS, DAPO_BY_ROWS, GLOBAL_SIZES], ids=["ppo", "dapo", "global sizes"])
+@pytest.mark.parametrize("job", [PPO_BY_TOKENS, DAPO_BY_ROWS, GLOBAL_SIZES, VALIDATION])
 def test_keys_that_have_an_effect(job):
     config = load_config(typed := overrides(ON_GPUS, job))
     for name, _, text in (each.partition("=") for each in typed):
         assert lookup(config, spellings.canonical(name)) == yaml.safe_load(text), name
     assert unused_in(config) == []
-    if job is not GLOBAL_SIZES:
+    if job in (PPO_BY_TOKENS, DAPO_BY_ROWS):
         assert load_config([*map(respelt, typed)]) == config
 
 
@@ -192,14 +197,18 @@ def test_the_critics_pass_for_values_has_sizes_of_its_own():
     assert (passes.critic.batching.max_tokens, passes.values.max_tokens) == (50, 70)
 
 
-def test_a_yaml_file_written_for_verl(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_a_yaml_file_written_for_verl_in_its_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (presets := tmp_path / "verl" / "trainer" / "config").mkdir(parents=True)
+    (presets / "ppo_trainer.yaml").write_text("algorithm: {_target_: of.verl}")
     (tmp_path / "tools.yaml").write_text(
         "hydra: {searchpath: ['file://verl/trainer/config', 'pkg://verl.trainer.config']}\n"
         "defaults: [ppo_trainer, _self_]\n"
         "critic: {fsdp: {ulysses_sequence_parallel_size: 2}}\n"
         "actor_rollout_ref: {rollout: {name: sglang_async, multi_turn: {max_turns: 5, format: qwen}}}\n"
     )
-    config = parse_command_line([f"--config-path={tmp_path}", "--config-name=tools", "trainer.val_only=false"])
+    config = parse_command_line([f"--config-path={tmp_path}", "--config-name=tools"])
     rollout = config.actor_rollout_ref.rollout
     assert (rollout.name, rollout.multi_turn.max_assistant_turns, rollout.multi_turn.format) == ("sglang", 5, "hermes")
     assert config.critic.ulysses_sequence_parallel_size == 2

@@ -232,7 +232,8 @@ STRONG_KL = [KL_REWARD, "algorithm.kl_ctrl.kl_coef=0.5"]
 OPTIONS = [
     *(([], f"algorithm.adv_estimator={name}") for name in core_algos.AdvantageEstimator if name != "grpo"),
     *(([], f"{ACTOR}.loss_agg_mode={mode}") for mode in MODES[1:]),
-    *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo", *OTHER_LOSSES)),
+    *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo")),
+    *((settings, loss) for loss, *settings in OTHER_LOSSES.values()),
     *(([f"{LOSS}=sapo"], f"{ACTOR}.{o}") for o in ("tau_pos=3", "tau_neg=3")),
     ([f"{LOSS}=geo_mean"], f"{ACTOR}.clip_ratio_high=5"),
     *((CLIP_COV, f"{ACTOR}.policy_loss.clip_cov_{o}") for o in ("ratio=0.1", "lb=0.5", "ub=0.3")),
