@@ -1,4 +1,4 @@
-"""The plan's estimate of memory beside the peak of real runs, on CPU in fp32. It takes about 10 minutes on two cores.
+"""The plan's estimate of memory beside the peak of real runs, on CPU in fp32. It takes about 5 minutes on two cores.
 
 python benchmarks/memory.py [checkpointing no-checkpointing lora reference critic]
 
@@ -9,7 +9,7 @@ import argparse
 import tempfile
 
 from versus_trl import run
-from workloads import MODEL, PROMPTS, SAMPLES, WORKLOADS
+from workloads import MODEL, PROMPTS, WORKLOADS
 
 from hpo.config import load_config
 from hpo.config.layout import resolve_layout
@@ -18,7 +18,7 @@ from hpo.config.passes import resolve_passes
 
 WORKLOAD, GIB = "long-prompt", 1 << 30
 ACTOR, POLICY = "actor_rollout_ref.actor", "actor_rollout_ref.model"
-BASE = ["algorithm.adv_estimator=grpo", f"{ACTOR}.ppo_max_token_len_per_gpu=800"]
+BASE = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=2", f"{ACTOR}.ppo_max_token_len_per_gpu=600"]
 CASES = {
     "checkpointing": [],
     "no-checkpointing": [f"{POLICY}.enable_gradient_checkpointing=false"],
@@ -31,13 +31,13 @@ CASES = {
 def estimate(settings: list[str]) -> float:
     work = WORKLOADS[WORKLOAD]
     shape = [f"data.max_prompt_length={work.prompt}", f"data.max_response_length={work.response}"]
-    shape += [f"data.train_batch_size={PROMPTS}", f"actor_rollout_ref.rollout.n={SAMPLES}"]
+    shape.append(f"data.train_batch_size={PROMPTS}")
     config = load_config([f"{POLICY}.path={MODEL}", "trainer.device=cpu", *shape, *settings])
     layout = resolve_layout(config)
     return max(phase.total for phase in phases(config, layout, resolve_passes(config, layout), layout.engine_pool))
 
 
-def process_alone() -> int:
+def process_alone() -> float:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}

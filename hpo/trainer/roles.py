@@ -91,6 +91,7 @@ class Role:
         for micro_batches in plan:
             part, ends = data[[*chain(*micro_batches)]], accumulate(map(len, micro_batches), initial=0)
             part.meta_info |= {"micro_batches": [[*range(*span)] for span in pairwise(ends)], "split": batching.split}
+            part.meta_info["size_key"] = batching.key
             parts += [part] * sharers
             for rows in micro_batches:
                 order += rows
