@@ -36,9 +36,9 @@ def compose_tree(
         store.store(name=name, node=presets[name])
     try:
         with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
-            name = config_name.removesuffix(".yaml")
-            search = _search_path_without_verl(folder / f"{name}.yaml") if folder and name in own_names else []
-            composed = compose(name, [*search, *overrides])
+            main = config_name.removesuffix(".yaml")
+            search = _search_path_without_verl(folder / f"{main}.yaml") if folder and main in own_names else []
+            composed = compose(main, [*search, *overrides])
             tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
         if error.missing_cfg_file == "ppo_megatron_trainer":

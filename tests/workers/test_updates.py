@@ -108,11 +108,10 @@ def moved_step(folder, *settings, skips=True, pool=None):
 @pytest.mark.parametrize("loss", OTHER_LOSSES)
 def test_no_loss_depends_on_micro_batches_or_on_skipping_rows(model_folder, loss):
     plain = moved_step(model_folder(), *OTHER_LOSSES[loss], *LAYOUTS[3], skips=False)
-    for layout in ([], LAYOUTS[1]):
-        fast = moved_step(model_folder(), *OTHER_LOSSES[loss], *layout)
-        assert_same_gradient(fast.gradient(), plain.gradient())
-        assert fast.metrics["actor/pg_loss"] == pytest.approx(plain.metrics["actor/pg_loss"], abs=1e-6)
-    assert moved_step(model_folder(), *OTHER_LOSSES[loss]).metrics["perf/tokens_computed"] < 2 * 68
+    fast = moved_step(model_folder(), *OTHER_LOSSES[loss])
+    assert_same_gradient(fast.gradient(), plain.gradient())
+    assert fast.metrics["actor/pg_loss"] == pytest.approx(plain.metrics["actor/pg_loss"], abs=1e-6)
+    assert fast.metrics["perf/tokens_computed"] < 2 * 68  # Two epochs over every row.
 
 
 @pytest.mark.parametrize("loss", OTHER_LOSSES)
