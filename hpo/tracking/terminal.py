@@ -1,0 +1,29 @@
+"""Warning of what went wrong beside training, in words that may quote a model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hpo.errors import printable
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Setbacks:
+    """Failures that training outlives. Each action's is told once, and again only if it has worked in between."""
+
+    def __init__(self) -> None:
+        self._failing: set[str] = set()
+
+    @contextmanager
+    def tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if action not in self._failing:
+                warn(f"could not {action}, which does not stop the run. {type(error).__name__}: {error}")
+            self._failing.add(action)
+        else:
+            self._failing.discard(action)
