@@ -1,5 +1,6 @@
 """Hydra's composition of a named config and overrides into plain dictionaries, with short errors."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hpo.config.spellings import NO_MEGATRON
 from hpo.errors import ConfigError
 
 
@@ -24,7 +26,9 @@ def compose_tree(
     """`config_name` is one of `presets`, or a YAML file in `config_path`, which may extend them."""
     folder = None if config_path is None else Path(config_path).expanduser().resolve()
     if folder and not folder.is_dir():
-        raise ConfigError(f"--config-path {config_path}: no such folder")
+        if Path(config_path or "") != Path("config"):  # Which is how scripts name the folder of verl's own presets.
+            raise ConfigError(f"--config-path {config_path}: no such folder")
+        folder = None
     own_names = {path.stem for path in folder.glob("*.yaml")} if folder else set()
     store = ConfigStore.instance()  # Searched from any folder.
     stored = presets.keys() - own_names  # Hydra would take ours for a schema of the user's file.
@@ -32,9 +36,13 @@ def compose_tree(
         store.store(name=name, node=presets[name])
     try:
         with initialize_config_dir(str(folder), version_base="1.3") if folder else initialize(None, version_base="1.3"):
-            composed = compose(config_name.removesuffix(".yaml"), list(overrides))
+            main = config_name.removesuffix(".yaml")
+            search = _search_path_without_verl(folder / f"{main}.yaml") if folder and main in own_names else []
+            composed = compose(main, [*search, *overrides])
             tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
+        if error.missing_cfg_file == "ppo_megatron_trainer":
+            raise ConfigError(f"The config {error.missing_cfg_file} is not supported: {NO_MEGATRON}.") from None
         known = sorted({*presets, *own_names})
         raise ConfigError(f"There is no config called {error.missing_cfg_file}. Known: {', '.join(known)}") from None
     except OmegaConfBaseException as error:
@@ -45,3 +53,13 @@ def compose_tree(
         for name in stored:
             del store.repo[f"{name}.yaml"]
     return tree
+
+
+def _search_path_without_verl(file: Path) -> list[str]:
+    """An override. verl's files name its own presets' folder, where `ppo_trainer` would be found before hpo's."""
+    tree = yaml.safe_load(file.read_bytes())
+    hydra = tree.get("hydra") if isinstance(tree, dict) else None
+    paths = hydra.get("searchpath") if isinstance(hydra, dict) else None
+    if not isinstance(paths, list):
+        return []
+    return [f"hydra.searchpath={[path for path in paths if not re.search('verl.trainer.config/?$', str(path))]}"]

@@ -1,6 +1,7 @@
 """Checks of values, alone and together, that need neither the model nor the data."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from hpo import registry
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
 from hpo.config.keys import KeyInfo, Section, value_at, walk
 from hpo.config.schema import Config
+from hpo.config.spellings import why_value_is_refused
 from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
 
@@ -48,7 +50,9 @@ def _value_problems(name: str, value: Any, info: KeyInfo) -> Iterator[str]:
     if info.is_off and value != info.default:
         yield f"{name}={value} is not supported: {info.meaning}."
     for item in value if isinstance(value, list) else [value]:
-        if info.choices and item is not None and item not in info.choices:
+        if info.choices and (reason := why_value_is_refused(name, item)):
+            yield f"{name}={item} is not supported: {reason}."
+        elif info.choices and item is not None and item not in info.choices:
             yield f"{name}={item} is not one of {', '.join(info.choices)}.{did_you_mean(item, info.choices)}"
         elif isinstance(item, int | float):
             yield from _range_problems(name, item, info)
@@ -88,6 +92,8 @@ def _combination_problems(config: Config) -> Iterator[str]:
             is_text = isinstance(names, str) or (isinstance(names, list) and all(isinstance(n, str) for n in names))
             if not (is_text if names else may_be_empty):
                 yield f"{each} takes a list of layer names or one regex, not {names!r}."
+            elif isinstance(names, str) and not _is_regex(names):
+                yield f"{each}={names} is not a valid regex."
     if config.critic.enable not in (None, config.needs_critic):
         yield f"critic.enable={config.critic.enable} cannot hold: there is a critic with gae, and only with gae."
     for name in ("data.train_max_samples", "data.val_max_samples"):
@@ -113,8 +119,24 @@ def _combination_problems(config: Config) -> Iterator[str]:
     if (bounds := config.algorithm.filter_groups.reward_range) and (len(bounds) != 2 or bounds[0] >= bounds[1]):
         yield f"algorithm.filter_groups.reward_range={bounds} takes two numbers, the lower one first."
     yield from config.algorithm.rollout_correction.problems()
+    yield from _loss_problems(config)
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
+
+
+def _is_regex(text: str) -> bool:
+    try:
+        return bool(re.compile(text))
+    except re.error:
+        return False
+
+
+def _loss_problems(config: Config) -> Iterator[str]:
+    loss, correction = config.actor_rollout_ref.actor.policy_loss, config.algorithm.rollout_correction
+    if loss.clip_cov_lb >= loss.clip_cov_ub:
+        yield "actor_rollout_ref.actor.policy_loss.clip_cov_lb must be below clip_cov_ub."
+    if loss.loss_mode == "gpg" and correction.bypass_mode and correction.loss_type == "ppo_clip":
+        yield "The gpg loss has no ratio for bypass mode to correct with. Set rollout_correction.loss_type=reinforce."
 
 
 def _engine_argument_problems(by_engine: dict[str, Any]) -> Iterator[str]:

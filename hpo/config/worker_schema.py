@@ -24,6 +24,7 @@ class ModelSource(Section):
     share_prefix: bool = key(True, "Compute a prompt once for all its responses. False packs each row by itself")
     use_remove_padding: bool = hint(True, "the model never sees padding")
     use_fused_kernels: bool = hint(False, _CHUNKED_HEAD)
+    fused_kernel_options: dict[str, Any] = hint({}, _CHUNKED_HEAD)
     use_liger: bool = hint(False, "the model's own kernels are used")
     use_shm: bool = hint(False, "weights are read where they lie")
 
@@ -39,6 +40,7 @@ class ModelConfig(ModelSource):
     exclude_modules: Any = key(None, "Layers to leave out: a list of names, or a regex")
     lora_adapter_path: str | None = key(None, "A saved adapter to go on training, with its own rank, alpha and layers")
     enable_activation_offload: bool = hint(False, "activations stay on the device")
+    tiled_mlp: dict[str, Any] = hint({}, "the token budget and sequence parallelism bound activations")
 
     @property
     def uses_lora(self) -> bool:
@@ -74,6 +76,9 @@ class FSDPConfig(Section):
     fsdp_size: int = key(-1, "Workers that share one copy of the model. -1 is all", at_least=-1)
     forward_prefetch: bool = key(False, "Start gathering the next layer before this one runs")
     reshard_after_forward: bool = key(True, "False keeps gathered layers for the backward pass: faster, and larger")
+    wrap_policy: dict[str, Any] = hint({}, "each layer is a unit of sharding")
+    use_orig_params: bool = hint(False, "FSDP2 always keeps them")
+    grad_offload: bool = hint(False, "gradients are freed after each update")
 
 
 @dataclass
@@ -122,6 +127,20 @@ class LogProbBatching(Section):
 @dataclass
 class PolicyLossConfig(Section):
     loss_mode: str = key("vanilla", "A registered policy loss")
+    clip_cov_ratio: float = key(0.0002, "The share of tokens that clip_cov leaves out", above=0, at_most=1)
+    clip_cov_lb: float = key(1.0, "It draws them from those whose covariance is above this")
+    clip_cov_ub: float = key(5.0, "And below this")
+    kl_cov_ratio: float = key(0.0002, "The share of tokens that kl_cov penalises", above=0, at_most=1)
+    ppo_kl_coef: float = key(0.1, "The weight of that penalty", at_least=0)
+
+    @property
+    def chooses_tokens(self) -> bool:
+        return self.loss_mode in ("clip_cov", "kl_cov")
+
+    @property
+    def fixed_aggregation(self) -> str | None:
+        """That of a loss whose formula has its own, whatever `loss_agg_mode` is."""
+        return "seq-mean-token-mean" if self.loss_mode in ("sapo", "geo_mean") else None
 
 
 @dataclass
@@ -138,10 +157,13 @@ class ActorConfig(TrainedRoleConfig):
     ppo_epochs: int = key(1, "Passes over each batch", at_least=1)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
     loss_agg_mode: str = key("token-mean", "How token losses become one number", choices=LOSS_AGGREGATIONS)
+    loss_scale_factor: int | None = key(None, "The -norm mode's divisor. Null is the response length", at_least=1)
     clip_ratio: float = key(0.2, "PPO's clip, on each side that is null", at_least=0)
     clip_ratio_low: float | None = key(None, "The ratio is clipped at 1 minus this", at_least=0)
     clip_ratio_high: float | None = key(None, "The ratio is clipped at 1 plus this", at_least=0)
     clip_ratio_c: float = key(3.0, "The second clip, for negative advantages", above=1)
+    tau_pos: float = key(1.0, "How fast sapo's gate closes, for positive advantages", above=0)
+    tau_neg: float = key(1.05, "The same for negative ones", above=0)
     entropy_coeff: float = key(0.0, "The weight of the entropy bonus")
     use_kl_loss: bool = key(False, "Add the KL from the reference to the loss")
     kl_loss_coef: float = key(0.001, "Its weight", at_least=0)
@@ -152,6 +174,8 @@ class ActorConfig(TrainedRoleConfig):
     ring_attention_size: int = key(1, _BY_POSITIONS, at_least=1)
     entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
     entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
+    calculate_entropy: bool = hint(False, "entropy is always logged")
+    use_prefix_grouper: bool = hint(False, "model.share_prefix does that, and is on by default")
 
     @property
     def global_batch_info(self) -> dict[str, Any]:
@@ -161,7 +185,8 @@ class ActorConfig(TrainedRoleConfig):
 
 @dataclass
 class ReferenceConfig(PoolConfig, RoleConfig, LogProbBatching):
-    pass
+    entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
+    entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
 
 
 @dataclass
@@ -171,6 +196,9 @@ class CriticConfig(PoolConfig, TrainedRoleConfig):
     optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
     ppo_epochs: int | None = key(None, "Passes over each batch. Null is the actor's", at_least=1)
     cliprange_value: float = key(0.5, "How far a value may move from the old one and gain by it", at_least=0)
+    forward_max_token_len_per_gpu: int | None = key(None, "Tokens a micro-batch of the pass for values", at_least=1)
+    forward_micro_batch_size_per_gpu: int | None = key(None, "Full-length rows a micro-batch of it", at_least=1)
+    forward_micro_batch_size: int | None = key(None, "The same, counted over all workers", at_least=1)
 
 
 @dataclass
@@ -221,6 +249,8 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     calculate_log_probs: bool = hint(False, "the engine always reports log-probs")
     layered_summon: bool = hint(False, "weights are always gathered a bucket at a time")
     multi_stage_wake_up: bool = hint(False, "the weights always wake before the KV cache")
+    cudagraph_capture_sizes: list[int] = hint([], "the engine picks them, unless engine_kwargs says otherwise")
+    checkpoint_engine: dict[str, Any] = hint({}, "weights reach every engine by one path")
 
     @property
     def agent_name(self) -> str:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from hpo.algorithms.correction import mean_weight
 from hpo.config.passes import Passes
 from hpo.config.schema import Config
 from hpo.protocol import DataProto
+from hpo.seeding import derive_seed
 from hpo.tracking.logger import Metrics
 from hpo.trainer.advantages import Advantages
 from hpo.trainer.batch import Episodes, build_batch
@@ -16,6 +19,7 @@ from hpo.trainer.groups import Group, Sample
 from hpo.trainer.metrics import batch_metrics, policy_metrics, timed
 from hpo.trainer.roles import Role, mini_batch_numbers
 from hpo.trainer.schedule import learning_rate
+from hpo.trainer.token_choice import add_chosen_tokens
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Learner:
                 batch.union(self.reference.infer("compute_ref_log_prob", batch, self.passes.reference))
         if self.critic:
             with timed(metrics, "values"):
-                batch.union(self.critic.infer("compute_values", batch, self.passes.critic.batching))
+                batch.union(self.critic.infer("compute_values", batch, self.passes.values))
 
     def final_rewards(self, groups: Sequence[Group]) -> dict[Sample, float]:
         """Each usable sample's reward after the KL penalty. The samples keep the log-probs, for `score`."""
@@ -71,30 +75,50 @@ class Learner:
         runs = np.full(len(batch), updates_actor)
         if self.passes.skips_zero_advantage:
             runs &= np.array([advantages.any() for advantages in batch.non_tensor_batch["advantages"]])
-        correction = self.config.algorithm.rollout_correction
-        corrects_here = correction.needs_whole_batch and bool(runs.any())
+        looks_around = self.passes.looks_at_every_row and bool(runs.any())
         is_first = mini_batch_numbers(batch, self.passes.actor) == 0
         if "old_log_probs" not in batch.non_tensor_batch:
             if self.passes.needs_old_log_probs and runs.any():
-                self._add_old_log_probs(batch, runs | corrects_here, step, metrics)
+                self._add_old_log_probs(batch, runs | looks_around, step, metrics)
             elif not (runs & is_first).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
-                self._add_old_log_probs(batch, np.arange(len(batch)) == 0, step, metrics)
-        if corrects_here:
-            correct(batch, correction)
-            runs &= np.array([mask.any() for mask in batch.non_tensor_batch["response_mask"]])
+                self._old_log_probs(batch[:1], step, metrics)
+        if looks_around:
+            runs = self._settle_over_all_rows(batch, runs, step)
         if updates_actor:
             outputs = self._update_actor(batch, runs, step, metrics)
-            if "old_log_probs" not in batch.non_tensor_batch:  # The first update's forward pass stood in for that pass.
+            if "old_log_probs" not in batch.non_tensor_batch and (runs & is_first).any():
+                # The first update's forward pass stood in for that pass.
                 metrics |= self._against_engine(batch[runs & is_first].union(outputs), step)
 
+    def _settle_over_all_rows(self, batch: DataProto, runs: np.ndarray, step: int) -> np.ndarray:
+        """Work out what a micro-batch could not by itself. Returns the rows that have a gradient after that."""
+        correction, loss = self.config.algorithm.rollout_correction, self.config.actor_rollout_ref.actor.policy_loss
+        columns = batch.non_tensor_batch
+        if correction.needs_whole_batch:
+            correct(batch, correction)
+            runs = runs & np.array([mask.any() for mask in columns["response_mask"]])
+        if correction.needs_mean_weight:
+            flat, lengths = Episodes(batch).flat, torch.tensor([*map(len, columns["response_ids"])])
+            log_ratio = flat("old_log_probs") - flat("rollout_log_probs")
+            batch.meta_info["mean_weight"] = mean_weight(log_ratio, flat("response_mask"), correction, lengths)
+        if loss.chooses_tokens:
+            seed = derive_seed(self.config.trainer.seed, "chosen tokens", step)
+            add_chosen_tokens(batch, mini_batch_numbers(batch, self.passes.actor), loss, seed)
+        if loss.loss_mode == "kl_cov":  # Its penalty needs no advantage.
+            runs = runs | np.array([chosen.any() for chosen in columns["chosen"]])
+        return runs
+
     def _add_old_log_probs(self, batch: DataProto, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
-        rows = batch[wanted]
+        column = np.full(len(batch), None)
+        column[wanted] = self._old_log_probs(batch[wanted], step, metrics)
+        batch.non_tensor_batch["old_log_probs"] = column
+
+    def _old_log_probs(self, rows: DataProto, step: int, metrics: Metrics) -> np.ndarray:
         with timed(metrics, "old_log_prob"):
             rows.union(self.actor.infer("compute_log_prob", rows, self.passes.old_log_prob))
         metrics |= self._against_engine(rows, step)
-        batch.non_tensor_batch["old_log_probs"] = np.full(len(batch), None)
-        batch.non_tensor_batch["old_log_probs"][wanted] = rows.non_tensor_batch["log_probs"]
+        return rows.non_tensor_batch["log_probs"]
 
     def _against_engine(self, rows: DataProto, step: int) -> Metrics:
         metrics = policy_metrics(rows, step - 1, self.passes.log_prob_excess)

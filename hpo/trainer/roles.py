@@ -15,7 +15,7 @@ from hpo.single_controller import WorkerGroup
 from hpo.workers.model_worker import ModelTraits
 
 _INPUT_COLUMNS = ("uid", "prompt_ids", "response_ids", "response_mask")
-_LOSS_COLUMNS = ("episode_tokens", "advantages", "old_log_probs", "ref_log_prob", "values", "returns")
+_LOSS_COLUMNS = ("episode_tokens", "advantages", "old_log_probs", "ref_log_prob", "chosen", "values", "returns")
 _CORRECTION_COLUMNS = ("rollout_log_probs", "rollout_is_weights")
 
 
@@ -91,6 +91,7 @@ class Role:
         for micro_batches in plan:
             part, ends = data[[*chain(*micro_batches)]], accumulate(map(len, micro_batches), initial=0)
             part.meta_info |= {"micro_batches": [[*range(*span)] for span in pairwise(ends)], "split": batching.split}
+            part.meta_info["size_key"] = batching.key
             parts += [part] * sharers
             for rows in micro_batches:
                 order += rows

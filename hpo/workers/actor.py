@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from hpo.algorithms.aggregation import agg_loss
+from hpo.algorithms.aggregation import agg_loss, policy_loss_share
 from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
-from hpo.algorithms.losses import get_policy_loss_fn, policy_loss_share
+from hpo.algorithms.losses import get_policy_loss_fn
 from hpo.config.layout import Layout
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError, ConfigError
@@ -72,10 +72,13 @@ class ActorWorker(TrainedWorker):
 
     def _loss(self, micro: MicroBatch) -> MicroLoss:
         actor, totals = self._loss_config, micro.totals()
+        totals = replace(totals, response_length=actor.loss_scale_factor or totals.response_length)
         outputs = self._forward(micro.rows)
         log_probs, mask, mode = outputs["log_probs"], micro.rows.mask.long(), actor.loss_agg_mode
         tensors = {"log_prob": log_probs, "advantages": micro.padded("advantages"), "response_mask": mask}
         tensors |= self._old_policy(micro, log_probs.detach())
+        if "chosen" in micro.data.non_tensor_batch:
+            tensors["chosen"] = micro.padded("chosen")
         loss, means = policy_loss_share(self._policy_loss, tensors, mode, actor, totals)
         shares = {"actor/pg_loss": loss.item()}
         if actor.entropy_coeff:
@@ -94,7 +97,8 @@ class ActorWorker(TrainedWorker):
         if self._is_weighted and settings.needs_whole_batch:
             tensors["rollout_is_weights"] = micro.padded("rollout_is_weights")
         elif self._is_weighted:
-            weights, kept = rollout_correction(old - micro.padded("rollout_log_probs"), micro.rows.mask, settings)
+            log_ratio, mean = old - micro.padded("rollout_log_probs"), micro.data.meta_info.get("mean_weight")
+            weights, kept = rollout_correction(log_ratio, micro.rows.mask, settings, mean=mean)
             tensors["rollout_is_weights"] = weights * kept
         if settings.bypass_mode and settings.loss_type == "ppo_clip":
             sampled_at = micro.padded("rollout_log_probs")
