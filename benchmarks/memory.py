@@ -1,8 +1,9 @@
-"""The plan's estimate of memory beside the peak of real runs, on CPU in fp32. It takes about 5 minutes on two cores.
+"""The plan's estimate of memory beside the peak of real runs, on CPU in fp32. It takes about 8 minutes on two cores.
 
 python benchmarks/memory.py [checkpointing no-checkpointing lora reference critic]
 
 The estimate is of tensors alone. So from a run's peak is taken that of the same run with a model of next to no size.
+What the allocator keeps of freed memory is still in the result.
 """
 
 import argparse
