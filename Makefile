@@ -41,7 +41,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed
-	$(BIN)/python -m hpo.config.key_reference > docs/keys.md
+	$(BIN)/python -m hpo.config.key_reference > docs/configuration.md
 
 install: $(VENV)/.installed-dev
 

@@ -1,4 +1,4 @@
-"""The table of keys that `--help` prints and `make docs` writes to docs/keys.md."""
+"""The table of keys that `--help` prints and `make docs` writes to docs/configuration.md."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -68,4 +68,4 @@ def _meaning(info: KeyInfo) -> str:
 
 
 if __name__ == "__main__":
-    print(f"# Keys\n\nWritten from the schema by `make docs`.\n\n{key_reference()}")
+    print(f"# Configuration\n\nWritten from the schema by `make docs`.\n\n{key_reference()}")

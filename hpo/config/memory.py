@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hpo.config.budgets import CPU_CACHE_GIB, GIB
 from hpo.config.layout import Layout, Pool, model_of
 from hpo.config.model_size import ModelSize
 from hpo.config.model_traits import local_model_config
@@ -11,9 +12,6 @@ from hpo.config.passes import Passes
 from hpo.config.role_memory import BYTES, BYTES_A_LOGIT, RoleMemory
 from hpo.config.schema import Config
 from hpo.config.worker_schema import DTYPES
-
-_GIB = 1 << 30
-_CPU_CACHE_GIB = 4  # As in the engines, which import torch.
 
 
 @dataclass(frozen=True)
@@ -45,17 +43,17 @@ def describe_memory(config: Config, layout: Layout, passes: Passes) -> Iterator[
     for pool in layout.pools:
         if found := phases(config, layout, passes, pool):
             unit, most = "GPU" if layout.device == "cuda" else "worker", max(phase.least_device for phase in found)
-            need = f"about {most / _GIB:,.1f} GiB" if most < math.inf else "more than the engine leaves"
+            need = f"about {most / GIB:,.1f} GiB" if most < math.inf else "more than the engine leaves"
             yield f"Each {unit}{f' of {pool.name}' * (len(layout.pools) > 1)} needs {need}."
             yield from (f"  {_describe(phase)}" for phase in found)
     yield "These are tensors alone. Leave room for the process itself and for the allocator's slack."
 
 
 def _describe(phase: Phase) -> str:
-    parts = ", ".join(f"{name} {size / _GIB:,.1f}" for name, size in phase.parts.items() if size >= _GIB / 20)
-    text = f"{phase.name}: {phase.total / _GIB:,.1f} GiB{f' ({parts})' * bool(parts)}"
+    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in phase.parts.items() if size >= GIB / 20)
+    text = f"{phase.name}: {phase.total / GIB:,.1f} GiB{f' ({parts})' * bool(parts)}"
     share = f", beside the engine's {phase.engine_share:.0%} of the GPU" * bool(phase.engine_share)
-    return f"{text}{share}{f', which must hold {phase.share_holds / _GIB:,.1f} GiB' * bool(phase.share_holds)}."
+    return f"{text}{share}{f', which must hold {phase.share_holds / GIB:,.1f} GiB' * bool(phase.share_holds)}."
 
 
 def _model_sizes(config: Config, layout: Layout) -> dict[str, ModelSize | None]:
@@ -86,7 +84,7 @@ def _generation(config: Config, layout: Layout, size: ModelSize, idle: float) ->
     width = BYTES[DTYPES.get(rollout.dtype) or layout.compute_dtype(actor)]
     on_gpu, ranks = layout.device == "cuda", layout.workers_per_replica
     weights, a_token = size.parameters() * width / ranks, 2 * size.layers * size.keys * width / ranks
-    budget = (rollout.kv_cache_gib or (math.inf if on_gpu else _CPU_CACHE_GIB)) * _GIB
+    budget = (rollout.kv_cache_gib or (math.inf if on_gpu else CPU_CACHE_GIB)) * GIB
     parts, share = {"waiting roles": idle}, rollout.gpu_memory_utilization
     if layout.engine != "torch":
         if budget == math.inf:

@@ -1,5 +1,6 @@
 """What a run needs from this machine. A dry run reports what is missing, and a real run stops at it."""
 
+import glob
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -66,6 +67,12 @@ def _verl_shards(path: Path) -> Path | None:
     return None
 
 
+def _names_no_data(source: str) -> bool:
+    path = Path(source).expanduser()
+    matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
+    return source_kind(source) == "file" and not path.exists() and not any(matches)
+
+
 def _missing_files(config: Config) -> Iterator[str]:
     data, reward_source = config.data, config.custom_reward_function.path
     if not data.train_files and not config.trainer.val_only:
@@ -74,8 +81,8 @@ def _missing_files(config: Config) -> Iterator[str]:
     tools, agent_source = rollout.multi_turn, rollout.agent.path
     tool_sources = [re.sub(r":\w+$", "", source) for source in tools.tools]
     files = {
-        "data.train_files": [s for s in data.train_files if source_kind(s) == "file" and not config.trainer.val_only],
-        "data.val_files": [s for s in data.val_files if source_kind(s) == "file"],
+        "data.train_files": [s for s in data.train_files if _names_no_data(s) and not config.trainer.val_only],
+        "data.val_files": [s for s in data.val_files if _names_no_data(s)],
         "plugins": [source for source in config.plugins if names_a_file(source)],
         "custom_reward_function.path": [reward_source] if reward_source and names_a_file(reward_source) else [],
         "actor_rollout_ref.rollout.agent.path": [agent_source] if agent_source and names_a_file(agent_source) else [],

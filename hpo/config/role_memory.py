@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from hpo.config.budgets import head_chunk
 from hpo.config.keys import value_at
 from hpo.config.layout import ROLE_KEYS, Layout, model_of
 from hpo.config.model_size import ModelSize
@@ -14,7 +15,6 @@ from hpo.config.worker_schema import DTYPES, FSDPConfig, ModelConfig
 
 BYTES = {"float32": 4, "bfloat16": 2}
 BYTES_A_LOGIT = 12  # Three float32 copies are alive at once.
-_CHUNK_LOGITS, _LEAST_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}, 128  # As in the chunked head, which imports torch.
 
 
 class _MicroBatch(NamedTuple):
@@ -121,7 +121,7 @@ class RoleMemory:
         # The GPU kernel takes the prompt's keys once a response. The ring fetches them again, and keeps none.
         if self._device == "cuda" and batching.share_prefix and split.ring == 1:
             layer += rows * prompt * 2 * size.keys * self._computed
-        chunk = min(max(_CHUNK_LOGITS[self._device] // size.vocabulary, _LEAST_CHUNK), rows * response)
+        chunk = min(head_chunk(self._device, size.vocabulary), rows * response)
         logits = self._has_head * chunk * size.vocabulary * BYTES_A_LOGIT
         return _MicroBatch(tokens * size.hidden * self._residual / split.size, layer / split.size, logits)
 

@@ -18,7 +18,7 @@ from hpo.registry import KL_ESTIMATORS
 
 @dataclass
 class DataConfig(Section):
-    train_files: list[str] = key([], "Parquet, JSON Lines or JSON files, or hub data sets: one or a list")
+    train_files: list[str] = key([], "Files (Parquet, JSON, CSV, TSV), folders, patterns or hub data sets")
     val_files: list[str] = key([], "The same, for validation. Without them there is none")
     train_batch_size: int = key(1024, "Prompts a step", at_least=1)
     gen_batch_size: int | None = key(None, "Prompts that count as one draw for the group filter's cap", at_least=1)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 GENERATED_PREFIX = "generated:"
-FILE_SUFFIXES = (".parquet", ".jsonl", ".json")
+FILE_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>.+))?")
-_OTHER_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".arrow", ".pq", ".gz")
+_OTHER_FILE_SUFFIXES = (".txt", ".arrow", ".pq", ".gz")
 
 
 def source_kind(source: str) -> Literal["generated", "file", "hub"]:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Logits in a chunk. A GPU needs taller matrices than a CPU to be busy.
-_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}
-_LEAST_TOKENS = 128  # Below this, a product spends its time reading the weights.
+from hpo.config.budgets import head_chunk
 
 
 def chunked_head(
@@ -18,7 +16,7 @@ def chunked_head(
 
     The matrix products are in `dtype`, and everything after them in at least float32.
     """
-    chunk = chunk or max(_CHUNK_ELEMENTS[hidden.device.type] // len(weight), _LEAST_TOKENS)
+    chunk = chunk or head_chunk(hidden.device.type, len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedHead.apply(hidden.to(dtype), weight, labels, temperature, chunk)
 

@@ -108,9 +108,8 @@ class ModelWorker(Worker, ABC):
 
     def _running(self, data: DataProto) -> AbstractContextManager[None]:
         """A block that runs the micro-batches of `data`."""
-        key = data.meta_info.get("size_key", "the micro-batch size")
         if any(len(places) > 1 for places in data.meta_info["micro_batches"]):
-            return on_out_of_memory(f"in a pass of the {self._role}", f"Lower {key}.")
+            return on_out_of_memory(f"in a pass of the {self._role}", f"Lower {data.meta_info['size_key']}.")
         return on_out_of_memory(
             f"in a pass of the {self._role}, with one row at a time",
             f"Lower data.max_response_length or data.max_prompt_length, raise {ROLE_KEYS[self._role]}."

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from hpo.config.budgets import GIB
 from hpo.errors import EngineError
 from hpo.models.cpu_tuning import release_cpu_threads
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
@@ -15,7 +16,7 @@ from hpo.workers.rollout.engine import Engine, EngineSetup, Generation, Generati
 from hpo.workers.rollout.sample import Sample
 from hpo.workers.rollout.torch_engine.batcher import Batcher
 from hpo.workers.rollout.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
-from hpo.workers.rollout.torch_engine.kv_cache import GIB, cache_budget
+from hpo.workers.rollout.torch_engine.kv_cache import cache_budget
 from hpo.workers.rollout.torch_engine.thin_products import use_thin_products
 from hpo.workers.rollout.torch_engine.weight_copy import WeightCopy
 

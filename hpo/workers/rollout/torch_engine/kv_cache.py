@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpo.config.budgets import CPU_CACHE_GIB, GIB
 from hpo.config.worker_schema import RolloutConfig
-
-GIB = 1 << 30
-_CPU_CACHE_GIB = 4  # A constant, since a budget that followed the free memory would change the batching.
 
 
 def cache_budget(rollout: RolloutConfig, device: torch.device | None) -> int:
     """In bytes. Only on a GPU that is named can it be a share of the memory."""
     if rollout.kv_cache_gib is not None or device is None or device.type == "cpu":
-        return int((rollout.kv_cache_gib or _CPU_CACHE_GIB) * GIB)
+        return int((rollout.kv_cache_gib or CPU_CACHE_GIB) * GIB)
     return int(rollout.gpu_memory_utilization * torch.cuda.get_device_properties(device).total_memory)
 
 

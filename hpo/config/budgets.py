@@ -1,0 +1,11 @@
+"""Sizes that are not keys, and that both the workers and the plan's estimate of memory go by."""
+
+GIB = 1 << 30
+CPU_CACHE_GIB = 4  # A constant, since a budget that followed the free memory would change the batching.
+_CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}  # A GPU needs taller matrices than a CPU to be busy.
+_LEAST_CHUNK = 128  # Below this, a product spends its time reading the weights.
+
+
+def head_chunk(device: str, vocabulary: int) -> int:
+    """The tokens whose logits are held at a time."""
+    return max(_CHUNK_LOGITS[device] // vocabulary, _LEAST_CHUNK)
