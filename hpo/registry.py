@@ -61,7 +61,9 @@ ADVANTAGE_ESTIMATORS = Registry(
     "hpo.adv_estimators",
     (
         "gae",
+        "gpg",
         "grpo",
+        "grpo_passk",
         "opo",
         "reinforce_plus_plus",
         "reinforce_plus_plus_baseline",
@@ -70,7 +72,9 @@ ADVANTAGE_ESTIMATORS = Registry(
         "rloo",
     ),
 )
-POLICY_LOSSES = Registry("policy loss", "hpo.policy_losses", ("cispo", "gspo", "vanilla"))
+POLICY_LOSSES = Registry(
+    "policy loss", "hpo.policy_losses", ("cispo", "clip_cov", "geo_mean", "gpg", "gspo", "kl_cov", "sapo", "vanilla")
+)
 REWARD_MANAGERS = Registry("reward manager", "hpo.reward_managers", ("batch", "naive", "prime"))
 ENGINES = Registry("engine", "hpo.engines", ("sglang", "torch", "vllm"))
 AGENTS = Registry("agent", "hpo.agents", ("single_turn_agent", "tool_agent"))
