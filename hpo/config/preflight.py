@@ -42,7 +42,7 @@ def _missing_models(config: Config) -> Iterator[str]:
     for name, path in paths.items():
         if path is None:
             yield f"{name} is not set. To try hpo without a model or data of your own, use --config-name quickstart."
-        elif shards := _verl_shards(Path(path).expanduser()):
+        elif shards := verl_shards(Path(path).expanduser()):
             yield (
                 f"{name}: {path} is a verl checkpoint, which hpo cannot read. Make a Hugging Face folder of it with "
                 f"verl's own `python -m verl.model_merger merge --local_dir {shards} ...`, and name that."
@@ -56,7 +56,7 @@ def _missing_models(config: Config) -> Iterator[str]:
             yield f"{name}.model.lora_adapter_path: {path} is not a folder with an adapter_config.json."
 
 
-def _verl_shards(path: Path) -> Path | None:
+def verl_shards(path: Path) -> Path | None:
     """The folder of verl's own weight files, for a path that is it, above it, or its huggingface/ with no weights."""
     if any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")):
         return None

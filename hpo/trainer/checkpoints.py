@@ -14,6 +14,7 @@ from typing import Any
 
 from hpo import atomic
 from hpo.checksums import first_damage
+from hpo.config.preflight import verl_shards
 from hpo.config.schema import TrainerConfig
 from hpo.errors import CheckpointError, DamagedCheckpoint
 
@@ -98,10 +99,10 @@ def write_state(folder: Path, state: TrainerState) -> None:
 def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
     path = folder / _STATE_FILE
     if not path.is_file():
-        if any(folder.glob("actor/model_world_size_*_rank_*.pt")) or (folder / "actor" / "dist_ckpt").is_dir():
+        if verl_shards(folder):
             raise CheckpointError(
                 f"Cannot {purpose} {folder}: it is one of verl's own checkpoints, which hpo does not read. Merge it "
-                "with `python -m verl.model_merger`, and start in a new directory with the result as model.path."
+                "with `python -m verl.model_merger merge`, and start in a new directory with the result as model.path."
             )
         reason = (
             f"it has no {_STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"

@@ -6,8 +6,8 @@ has named the checkpoint.
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from hpo.config.keys import leaves
 from hpo.config.saving import without_secrets
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError
@@ -24,15 +24,7 @@ _WAYS_OUT = (
 
 
 def settings_of(config: Config) -> dict[str, str]:
-    return {key: value for key, value in _flat(without_secrets(config)).items() if key not in _OF_ONE_START}
-
-
-def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for name, value in section.items():
-        is_section = isinstance(value, dict) and value
-        flat |= _flat(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": str(value)}
-    return flat
+    return {key: str(value) for key, value in leaves(without_secrets(config)) if key not in _OF_ONE_START}
 
 
 def check_settings(folder: Path, state: TrainerState, config: Config) -> list[str]:

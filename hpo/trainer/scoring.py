@@ -14,8 +14,9 @@ import torch
 from hpo.background import in_daemon_thread
 from hpo.config.schema import RewardConfig
 from hpo.errors import ConfigError, RewardError, user_traceback
-from hpo.protocol import DataProto, pad_rows
+from hpo.protocol import pad_rows
 from hpo.trainer.groups import Group, Sample, all_samples, failed_parts
+from hpo.trainer.manager_view import padded_view
 from hpo.workers.reward_manager.abstract import only_calls_function
 
 _GROUPS_AT_ONCE = 64
@@ -134,32 +135,6 @@ class Scorer:
 
 def _unscored(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.token_scores is None and sample.error is None]
-
-
-def padded_view(samples: Sequence[Sample], pad_token_id: int, only_responses: bool = False) -> DataProto:
-    """verl's layout: prompts padded on the left, responses on the right, each to the longest here."""
-    responses = [sample.trajectory.response_ids for sample in samples]
-    tensors = {"responses": pad_rows(responses, pad_token_id), "attention_mask": _ones(responses).long()}
-    tensors["prompts"] = tensors["responses"][:, :0]
-    if not only_responses:
-        prompts = [sample.trajectory.rows[0].prompt_ids for sample in samples]
-        tensors["prompts"] = pad_rows(prompts, pad_token_id, left=True)
-        tensors["input_ids"] = torch.cat([tensors["prompts"], tensors["responses"]], dim=1)
-        tensors["attention_mask"] = torch.cat([_ones(prompts).flip(1), tensors["attention_mask"]], dim=1)
-        tensors["position_ids"] = tensors["attention_mask"].cumsum(-1).sub_(1).clamp_(min=0)
-        tensors["response_mask"] = pad_rows(sample.trajectory.sampled for sample in samples).long()
-    names = dict.fromkeys(name for sample in samples for name in sample.prompt.fields)
-    columns = {name: [sample.prompt.fields.get(name) for sample in samples] for name in names}
-    if any(sample.trajectory.info for sample in samples):
-        columns["extra_info"] = [
-            (each.prompt.fields.get("extra_info") or {}) | each.trajectory.info for each in samples
-        ]
-    return DataProto.from_dict(tensors, columns | {"uid": [sample.uid for sample in samples]})
-
-
-def _ones(rows: Sequence[np.ndarray]) -> torch.Tensor:
-    lengths = torch.tensor([len(row) for row in rows])
-    return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
 def check_error_rate(samples: Sequence[Sample], max_rate: float, at_least_out_of: int = 0) -> float:

@@ -1,7 +1,7 @@
 """From RAGEN's command line to hpo's configuration."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from hpo.config import Config, load_config
 from hpo.config.command_line import read_arguments
 from hpo.config.composing import compose_tree, read_presets
-from hpo.config.keys import walk
+from hpo.config.keys import leaves, walk
 from hpo.config.layout import cluster_address
 from hpo.errors import ConfigError
 from hpo.plugins import import_plugins
@@ -45,7 +45,7 @@ def load_ragen_config(argv: Sequence[str] | None = None, evaluates: bool = False
             others.append(f"{_RENAMED.get(name, name)}{equals}{value}")
     tree = compose_tree(own, options.config_name, options.config_path, presets)
     settings = read_settings({name: tree.pop(name) for name in _OWN & tree.keys()})
-    from_files = {_RENAMED.get(name, name): value for name, value in _leaves(tree) if name != _SIZE_CHECK}
+    from_files = {_RENAMED.get(name, name): value for name, value in leaves(tree) if name != _SIZE_CHECK}
     rounds = settings.evaluation_rounds if evaluates else 1
     defaults = _as_hpo_keys(settings, rounds) | from_files | (_EVALUATION if evaluates else {})
     config = load_config(others, defaults=defaults)
@@ -56,11 +56,6 @@ def load_ragen_config(argv: Sequence[str] | None = None, evaluates: bool = False
     if remarks:
         print("Of RAGEN's keys", *remarks, sep="\n  ")
     return config
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def _rows(groups: GroupsConfig) -> list[str]:

@@ -6,7 +6,7 @@ from hpo.agents import Episode, SamplingParams
 from hpo.data.dataset import Prompt
 from hpo.trainer.batch import Episodes, build_batch
 from hpo.trainer.groups import Group
-from hpo.trainer.scoring import padded_view
+from hpo.trainer.manager_view import padded_view
 from tests.support import scripted
 from tests.support.tiny import END, START
 

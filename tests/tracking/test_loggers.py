@@ -6,7 +6,7 @@ from hpo.tracking.console import ConsoleLogger
 from hpo.tracking.logger import RunInfo
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.tracking.services import WandbLogger
-from hpo.trainer.scoring import padded_view
+from hpo.trainer.manager_view import padded_view
 from hpo.workers.reward_manager import get_reward_manager_cls
 from tests.support import scripted, tiny
 from tests.support.runs import read_jsonl

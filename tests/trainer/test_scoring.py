@@ -10,7 +10,8 @@ import torch
 from hpo.config.schema import RewardConfig
 from hpo.errors import RewardError
 from hpo.trainer.groups import Group
-from hpo.trainer.scoring import Scorer, check_error_rate, padded_view
+from hpo.trainer.manager_view import padded_view
+from hpo.trainer.scoring import Scorer, check_error_rate
 from hpo.workers.reward_manager import NaiveRewardManager, get_reward_manager_cls
 from tests.support import scripted
 from tests.support.tiny import END

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from hpo.config.keys import leaves
 from hpo.errors import HpoError
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.tracking.samples_file import SamplesFile
@@ -74,17 +75,13 @@ def _rounded(value: Any) -> float | None:
 
 def _config(path: Path) -> dict[str, str]:
     try:
-        return dict(_flattened(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))))
+        tree = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except FileNotFoundError:
         return {}
     except yaml.YAMLError:
         warn(f"{path} is not valid YAML, so the report leaves it out.")
         return {}
-
-
-def _flattened(value: Any, *keys: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flattened(item, *keys, str(key))
-    elif keys:
-        yield ".".join(keys), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        for name, value in leaves(tree if isinstance(tree, dict) else {})
+    }
