@@ -1,4 +1,4 @@
-"""hpo beside TRL's GRPOTrainer on the same work, on CPU in fp32. It takes about 20 minutes on two cores.
+"""hpo beside TRL's GRPOTrainer on the same work, on CPU in fp32. With --untuned, 30 minutes on two cores.
 
 pip install '.[benchmarks]'
 python benchmarks/versus_trl.py [balanced long-prompt long-response defaults quickstart] [--untuned]
