@@ -1,6 +1,6 @@
 """Runs a job again and again, killing each try at a seeded moment, and prints where each was killed.
 
-python killer.py SEED TRIES key=value ...
+python -u -m tests.trainer.killer SEED TRIES key=value ...
 
 The tries are forks, so torch is imported once.
 """
@@ -44,8 +44,8 @@ if __name__ == "__main__":
     chance, config = random.Random(int(sys.argv[1])), quick_config(sys.argv[3:])
     run = config.trainer.default_local_dir
     for number in range(int(sys.argv[2])):
-        anywhere, in_a_save = (run, chance.randint(1, 70), 0), (f"{run}/.global_step", chance.randint(1, 30), 0)
-        moment = [anywhere, in_a_save, (run, chance.randint(1, 40), chance.uniform(0, 0.1))][number % 3]
+        anywhere, in_a_save = (run, chance.randint(1, 200), 0), (f"{run}/.global_step", chance.randint(1, 100), 0)
+        moment = [anywhere, in_a_save, (run, chance.randint(1, 150), chance.uniform(0, 0.1))][number % 3]
         if (child := os.fork()) == 0:
             kill_later(*moment)
             run_ppo(config)

@@ -1,6 +1,7 @@
 """Jobs that are killed, or asked to stop."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,21 +22,22 @@ STEPS = "trainer.total_training_steps=4"
 
 @pytest.mark.slow
 def test_a_job_that_is_killed_at_random_moments_ends_as_the_unbroken_one(job):
-    settings = ["trainer.total_training_steps=12", "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
+    settings = ["trainer.total_training_steps=20", "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
     settings += [f"data.val_files={job.data}", "trainer.test_freq=3"]
-    command = [sys.executable, "-m", "tests.trainer.killer", "0", "12", *job.arguments(*settings)]
+    command = [sys.executable, "-u", "-m", "tests.trainer.killer", "0", "12", *job.arguments(*settings)]
     tries = subprocess.run(command, capture_output=True, text=True, cwd=REPOSITORY, timeout=600)
     assert tries.returncode == 0, tries.stderr
     kills = [line for line in tries.stdout.splitlines() if "KILLED" in line]
     assert len(kills) >= 9 and any("by the clock" in kill for kill in kills)
     assert sum("/.global_step" in kill for kill in kills) >= 3  # In the middle of a save.
-    assert "damaged" not in tries.stderr and "Resuming from" in tries.stdout
+    assert "damaged" not in tries.stderr
+    assert len(set(re.findall(r"Resuming from \S+", tries.stdout))) >= 3
     with (job.folder / "run" / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 13, "half a li')
+        file.write('{"step": 21, "half a li')
     assert without_timing(job.run(*settings)) == without_timing(job.run(*settings, name="unbroken"))
     assert job.has_same_weights("run", "unbroken")
     left = [path.name for path in (job.folder / "run").iterdir() if "global_step" in path.name]
-    assert left == ["global_step_12"]
+    assert left == ["global_step_20"]
 
 
 def signal_on_call(patch, owner, name, number, times=1):
