@@ -18,7 +18,7 @@ wheel)
     venv/bin/pip wheel --quiet --no-deps ./source
     rm -r source
     location=file://$(realpath hpo-*.whl) ;;
-git) location=git+file://$project@$(git -C "$project" rev-parse HEAD) ;;
+git) location=git+file://localhost$project@$(git -C "$project" rev-parse HEAD) ;;  # Older pips need a host.
 *) echo "Usage: $0 wheel|git" >&2; exit 2 ;;
 esac
 
