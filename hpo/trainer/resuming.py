@@ -1,6 +1,5 @@
 """Finding the checkpoint that a run goes on from."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError, DamagedCheckpoint
 from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.terminal import warn
 from hpo.trainer.checkpoints import Checkpoints, TrainerState, check_files, read_state
 
 
@@ -31,7 +31,7 @@ def find_resume(config: Config, checkpoints: Checkpoints) -> Resume | None:
             raise DamagedCheckpoint(
                 f"{damage}\nThe run has no earlier checkpoint. To start afresh, set trainer.resume_mode=disable."
             ) from damage
-        print(f"Warning: {damage}\nThe newest whole checkpoint is {earlier.folder}.", file=sys.stderr)
+        warn(f"{damage}\nThe newest whole checkpoint is {earlier.folder}.")
         return earlier
 
 
@@ -48,12 +48,12 @@ def _open(folder: Path, parts: list[str]) -> Resume:
 
 
 def _newest_whole(checkpoints: Checkpoints, damaged: Path | None, parts: list[str]) -> Resume | None:
-    metrics = MetricsFile(checkpoints.folder)
+    logged = MetricsFile(checkpoints.folder).rows()
     for step in reversed(checkpoints.steps()):
         if damaged is None or step < int(damaged.name.rpartition("_")[2]):
             with suppress(CheckpointError):
                 resume = _open(checkpoints.path(step), parts)
                 # An earlier run in this directory may have left it. That one's step took another time.
-                if metrics.row(step).get("timing_s/step") == resume.state.metrics.get("timing_s/step"):
+                if logged.get(step, {}).get("timing_s/step") == resume.state.metrics.get("timing_s/step"):
                     return resume
     return None

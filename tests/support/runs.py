@@ -2,10 +2,12 @@
 
 import json
 import re
+import resource
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 
@@ -79,6 +81,17 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+
+
+@contextmanager
+def disk_full_at(size):
+    """The system then writes what fits into a file, and refuses the rest."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def is_running(pid):

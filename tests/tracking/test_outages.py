@@ -1,11 +1,9 @@
 import errno
 import json
 import os
-import resource
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -16,7 +14,7 @@ from hpo.tracking import Tracker, guarded
 from hpo.tracking.logger import RunInfo
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.tracking.services import TensorBoardLogger, WandbLogger
-from tests.support.runs import REPOSITORY, is_running, read_jsonl, wait_until
+from tests.support.runs import REPOSITORY, disk_full_at, is_running, read_jsonl, wait_until
 
 ROWS = [{"step": step, "a": step} for step in (1, 2, 3)]
 REAL_WANDB = """
@@ -43,17 +41,6 @@ def tracker_for(folder, *loggers):
     config = Config()
     config.trainer.logger = list(loggers)
     return Tracker(RunInfo(config, folder, 0, 3), MetricsFile(folder))
-
-
-@contextmanager
-def disk_full_at(size):
-    """The system then writes what fits into a file, and refuses the rest."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.fixture(params=[("wandb", WandbLogger), ("tensorboard", TensorBoardLogger)], ids=lambda pair: pair[0])

@@ -1,9 +1,7 @@
 """Full disks, damaged checkpoints, the wrong checkpoint, divergence and lack of memory."""
 
 import errno
-import resource
 import shutil
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from hpo.models.token_models import PolicyModel
 from hpo.trainer.export import export_checkpoint
 from hpo.workers import model_worker, trained_worker
 from hpo.workers.rollout.torch_engine.kv_cache import KVRows
-from tests.support.runs import ACTOR, MODEL, ROLLOUT, without_timing
+from tests.support.runs import ACTOR, MODEL, ROLLOUT, disk_full_at, without_timing
 
 SAVING = ["trainer.save_freq=1", "trainer.total_training_steps=3"]
 
@@ -67,23 +65,12 @@ def test_an_earlier_runs_checkpoint_does_not_stand_in_for_a_damaged_one(job):
         job.run()
 
 
-@contextmanager
-def files_of_at_most(size):
-    """The kernel then refuses a write, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def test_a_save_that_does_not_fit_leaves_the_one_before(job, monkeypatch):
     settings, run = [*SAVING, "trainer.max_actor_ckpt_to_keep=1"], job.folder / "run"
     job.run(*settings, "trainer.total_training_steps=1")
     room, save = (run / "global_step_1/actor/model.safetensors").stat().st_size, trained_worker.TrainingState.save
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"step 2 was not saved(.|\n)*step_1 is"):
-        patch.setattr(trained_worker.TrainingState, "save", files_of_at_most(room + 100)(save))
+        patch.setattr(trained_worker.TrainingState, "save", disk_full_at(room + 100)(save))
         job.run(*settings)
     assert [path.name for path in run.glob("*global_step*")] == ["global_step_1"]
     assert without_timing(job.run(*settings)) == without_timing(job.run(*settings, name="unbroken"))
