@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from hpo.attention.arguments import refuse_dropped, refuse_undeclared
+from hpo.attention.arguments import check_sdpa_arguments, refuse_dropped, refuse_undeclared
 from hpo.attention.blocks import BlockAttention
 from hpo.attention.packing import Segment
 from hpo.attention.varlen import VarlenAttention
@@ -33,11 +33,17 @@ def packed_attention(segments: Sequence[Segment], device: torch.device) -> Atten
     return BlockAttention(segments) if device.type == "cpu" else VarlenAttention(segments, device)
 
 
-def hidden_states(model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention) -> Tensor:
+def take_over(model: Any) -> None:
+    """Prepare a model that hpo has just built, so that its layers mix tokens only as a forward pass tells them to."""
+    check_sdpa_arguments(model)
+
+
+def hidden_states(
+    model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention, recurrence: Any = None
+) -> Tensor:
     """Run a model's layers, without its head, on [tokens]. Returns [tokens, hidden size]."""
-    output = model.base_model(
-        input_ids=input_ids[None], position_ids=position_ids[None], use_cache=False, hpo_attention=attention
-    )
+    mixers = {"hpo_attention": attention, "hpo_recurrence": recurrence}
+    output = model.base_model(input_ids=input_ids[None], position_ids=position_ids[None], use_cache=False, **mixers)
     return output.last_hidden_state[0]
 
 
@@ -49,6 +55,7 @@ def _attend(
     attention_mask: Tensor | None,
     *,
     hpo_attention: Attention,
+    hpo_recurrence: Any = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     dropout: float = 0.0,

@@ -30,6 +30,9 @@ class Family:
     # The arguments, besides `scaling`, that the layers pass to attention. The packed kernels apply `sliding_window`.
     attention_arguments: ClassVar[tuple[str, ...]] = ()
 
+    # The class names of the modules that mix tokens by a convolution or a recurrence, and not by attention.
+    recurrent_modules: ClassVar[tuple[str, ...]] = ()
+
     # How many norms of the hidden size a layer has.
     norms_per_layer: ClassVar[int] = 2
     # Whether queries and keys are normalised, with weights as wide as one head or as all heads together.
@@ -54,6 +57,14 @@ class Family:
                 return f"it sets {setting}"
         if config.get("is_causal") is False:
             return "its attention is not causal"
+        return None
+
+    def logit_scale(self) -> float:
+        """Return the factor by which the model multiplies the head's output."""
+        return 1.0
+
+    def logit_softcap(self) -> float | None:
+        """Return c, if the model turns each scaled logit x into c * tanh(x / c)."""
         return None
 
     def attention_projections(self, queries: int, keys: int) -> dict[str, int]:

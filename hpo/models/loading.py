@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hpo.attention import interface as attention
-from hpo.attention.arguments import check_sdpa_arguments
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError, did_you_mean
 from hpo.families.model_config import ATTENTION_CHOICES, packing_obstacle, with_overrides
@@ -117,7 +116,7 @@ def load_skeleton(model: ModelSource, dtype: torch.dtype, head: Head = "tokens")
             buffer.data = buffer.data.float()
     if head == "tokens":
         skeleton.generation_config = _generation_config(model) or skeleton.generation_config
-    check_sdpa_arguments(skeleton)
+    attention.take_over(skeleton)
     return skeleton.eval()
 
 
@@ -135,7 +134,7 @@ def load_model(model: ModelSource, dtype: torch.dtype, head: Head = "tokens") ->
         transformers.utils.logging.set_verbosity(verbosity)
     if report["missing_keys"]:
         raise missing_weights(model, report["missing_keys"])
-    check_sdpa_arguments(loaded)
+    attention.take_over(loaded)
     return loaded.eval()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from hpo.attention.interface import hidden_states
 from hpo.attention.packing import joined, pack
-from hpo.models.chunked_head import chunked_head, log_probs_and_entropy
+from hpo.models.chunked_head import LogitTransform, chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
 from hpo.parallel.sequence_parallel import SequenceShare, share_of
 from hpo.plan.layout import SequenceSplit
@@ -74,6 +75,10 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
+    @cached_property
+    def _transform(self) -> LogitTransform:
+        return LogitTransform.of(self.model)
+
     def forward(self, rows: Rows, temperature: float) -> tuple[Tensor, Tensor]:
         """Return each trained token's log-prob and entropy, under the full temperature-scaled distribution.
 
@@ -88,7 +93,7 @@ class PolicyModel(TokenModel):
         if is_packed(self.model):
             (states, share), weight = self._packed_states(rows), self.model.get_output_embeddings().weight
             divisor = temperature if of_tokens is None else of_tokens[share.wanted]
-            own = chunked_head(states, weight, labels[share.wanted], divisor, self.compute_dtype)
+            own = chunked_head(states, weight, labels[share.wanted], divisor, self.compute_dtype, None, self._transform)
             log_probs, entropy = map(share.whole, own)
         else:
             logits = self._plain_outputs(rows, "logits").float() / (
