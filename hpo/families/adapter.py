@@ -2,32 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from hpo.errors import ConfigError
+from hpo.families.parts import Block, Experts, Heads
 from hpo.registry import Registry
 
 Part = TypeVar("Part")
 QueryKeyNorm = Literal["per_head", "across_heads", None]
 
 
-class Experts(NamedTuple):
-    """The mixture of experts in one layer. A dense layer has none."""
-
-    number: int = 0
-    per_token: int = 0
-    width: int = 0  # The intermediate size of one expert.
-
-
 class Family:
     """An adapter says how the models of one `model_type` differ from a plain decoder with a gated MLP.
 
     Registering one makes hpo pack the family's rows together. That is exact only if tokens affect each other through
-    causal attention alone, and the logits are the head's matrix times the last hidden state. Test it against
-    transformers' eager attention. Everything about size serves only the memory estimate.
+    causal attention and the `recurrent_modules` alone, and the head does no more than the adapter states. Test it
+    against transformers' eager attention. What it says about size serves the memory estimate, the count of FLOPs and
+    the budget of the engine's cache.
     """
 
-    # The arguments, besides `scaling`, that the layers pass to attention. The packed kernels apply `sliding_window`.
+    # The arguments, besides `scaling`, that the layers pass to attention. The packed kernels apply `sliding_window`,
+    # `softcap` (on the scores) and `s_aux` (sinks).
     attention_arguments: ClassVar[tuple[str, ...]] = ()
 
     # The class names of the modules that mix tokens by a convolution or a recurrence, and not by attention.
@@ -40,9 +35,11 @@ class Family:
     # What transformers assumes where a config.json has no `tie_word_embeddings`, or no `head_dim`.
     tied_by_default: ClassVar[bool] = False
     default_head_size: ClassVar[int | None] = None  # None divides the hidden size among the heads.
+    # What it assumes for any other setting that the adapter reads.
+    defaults: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = config  # The model's config.json, with the run's overrides.
+        self.config: Mapping[str, Any] = {**self.defaults, **config}  # config.json, with the run's overrides.
 
     def why_not_packed(self) -> str | None:
         """Return why packing would change this model's results, or None. An override should call this one too."""
@@ -52,11 +49,20 @@ class Family:
         for kind in _rope_types(config.get("rope_parameters") or config.get("rope_scaling") or {}):
             if "dynamic" in kind or kind == "longrope":
                 return f"its RoPE ({kind}) depends on the sequence's length"
-        for setting in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
-            if config.get(setting):
+        is_exact = {
+            "attn_logit_softcapping": "softcap" in self.attention_arguments,
+            "final_logit_softcapping": self.logit_softcap() is not None,
+            "use_bidirectional_attention": config.get("use_bidirectional_attention") == "vision",  # Text is causal.
+        }
+        for setting, exact in is_exact.items():
+            if config.get(setting) and not exact:
                 return f"it sets {setting}"
         if config.get("is_causal") is False:
             return "its attention is not causal"
+        return None
+
+    def why_not_split(self, ulysses: int, ring: int) -> str | None:
+        """Return why so many ranks cannot share a sequence of this model, by Ulysses and in a ring, or None."""
         return None
 
     def logit_scale(self) -> float:
@@ -66,6 +72,12 @@ class Family:
     def logit_softcap(self) -> float | None:
         """Return c, if the model turns each scaled logit x into c * tanh(x / c)."""
         return None
+
+    def heads(self, layer: int) -> Heads | None:
+        """Return this layer's attention heads, or None if it mixes tokens by a recurrence or a convolution."""
+        get, queries = self.config.get, self.config["num_attention_heads"]
+        size = get("head_dim") or self.default_head_size or self.config["hidden_size"] // queries
+        return Heads(queries, get("num_key_value_heads") or queries, size, size)
 
     def attention_projections(self, queries: int, keys: int) -> dict[str, int]:
         """Return the output width of each linear layer before attention, given the widths of all heads together."""
@@ -82,6 +94,36 @@ class Family:
     def experts(self, layer: int) -> Experts:
         """Return the experts that take the place of this layer's dense MLP."""
         return Experts()
+
+    def mixer(self, layer: int) -> Block:
+        """Return the part of this layer that mixes tokens. A layer with no `heads` needs an override."""
+        heads, hidden = self.heads(layer), self.config["hidden_size"]
+        if heads is None:
+            raise ConfigError(f"Layer {layer} has no attention heads, so {type(self).__name__} must state its mixer.")
+        queries, keys = heads.queries * heads.key_size, heads.keys * heads.key_size
+        linear = {f"self_attn.{name}": (hidden, out) for name, out in self.attention_projections(queries, keys).items()}
+        norms = {None: 0, "per_head": 2 * heads.key_size, "across_heads": queries + keys}[self.query_key_norm]
+        return Block(linear | {"self_attn.o_proj": (queries, hidden)}, norms, (queries + keys) * (3 if norms else 2))
+
+    def mlp(self, layer: int) -> Block:
+        """Return the part of this layer that works on each token by itself."""
+        experts, hidden = self.experts(layer), self.config["hidden_size"]
+        if not experts.number:
+            return self.dense_mlp("mlp", self.config["intermediate_size"])
+        return Block(
+            parameters=experts.number * hidden * (3 * experts.width + 1),  # Each has three matrices and a router's row.
+            activations=experts.per_token * (4 * experts.width + 2 * hidden),
+        )
+
+    def dense_mlp(self, name: str, width: int) -> Block:
+        """Return a gated MLP that is `width` wide. An override of `mlp` can add one as a shared expert."""
+        hidden = self.config["hidden_size"]
+        linear = {f"{name}.{part}": (hidden, outputs) for part, outputs in self.mlp_projections(width).items()}
+        return Block(linear | {f"{name}.down_proj": (width, hidden)}, activations=4 * width)
+
+    def outside_layers(self) -> Block:
+        """Return what the model has besides its layers, its embedding, its last norm and its head."""
+        return Block()
 
 
 def _rope_types(rope: Mapping[str, Any]) -> list[str]:

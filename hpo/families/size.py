@@ -1,15 +1,16 @@
 """How many numbers a model holds, and how many a token leaves in it, worked out from its config alone."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from hpo.families.adapter import FAMILIES, Family
 from hpo.families.model_config import packing_obstacle
+from hpo.families.parts import Block, Heads
 
-_REQUIRED = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,45 @@ class ModelSize:
     vocabulary: int
     hidden: int
     layers: int
-    head_size: int
-    queries: int  # The width of all query heads together.
-    keys: int  # The width of all key heads together, which is also that of the values.
+    heads: tuple[Heads | None, ...]  # Those of each layer. A recurrent layer has none.
+    blocks: tuple[Block, ...]  # Each layer's mixer and MLP together.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "ModelSize | None":
         """Return the sizes, or None if the model is not packed or its config lacks one of them."""
         if packing_obstacle(config) or not all(isinstance(config.get(n), int) and config[n] > 0 for n in _REQUIRED):
             return None
-        family, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
-        head_size = config.get("head_dim") or FAMILIES.get(family).default_head_size or hidden // heads
-        widths = heads * head_size, (config.get("num_key_value_heads") or heads) * head_size
-        return cls(config, family, config["vocab_size"], hidden, config["num_hidden_layers"], head_size, *widths)
+        name, layers = config["model_type"], range(config["num_hidden_layers"])
+        family = FAMILIES.get(name)(config)
+        try:
+            heads, blocks = tuple(map(family.heads, layers)), tuple(family.mixer(n) + family.mlp(n) for n in layers)
+        except (LookupError, TypeError):  # Loading the model reports a damaged config.
+            return None
+        return cls(config, name, config["vocab_size"], config["hidden_size"], len(layers), heads, blocks)
+
+    @property
+    def head_size(self) -> int:
+        """The size of the widest query head."""
+        return max((heads.key_size for heads in self.heads if heads), default=0)
+
+    @property
+    def queries(self) -> int:
+        """The width of all query heads together, in the layer where that is most."""
+        return max((heads.queries * heads.key_size for heads in self.heads if heads), default=0)
+
+    @property
+    def keys(self) -> int:
+        """The width of all key heads together, in the layer where that is most."""
+        return max((heads.keys * heads.key_size for heads in self.heads if heads), default=0)
+
+    @property
+    def cached_by_a_token(self) -> int:
+        """The keys and values of one token, over all the layers that have their own."""
+        return sum(h.keys * (h.key_size + h.value_size) for h in self.heads if h and h.has_own_keys)
+
+    def state_bytes(self, bytes_a_number: int) -> int:
+        """Return the bytes that the recurrent layers hold for one sequence, whatever its length."""
+        return sum(4 * block.state + bytes_a_number * block.tail for block in self.blocks)
 
     @property
     def embedding(self) -> int:
@@ -45,14 +72,11 @@ class ModelSize:
 
     def parameters(self, with_head: bool = True) -> int:
         embeddings = self.embedding * (2 if with_head and not self.is_tied else 1)
-        return embeddings + self.hidden + sum(map(self.layer_parameters, range(self.layers)))
+        outside = embeddings + self.hidden + self._count(self._family_adapter.outside_layers())
+        return outside + sum(map(self.layer_parameters, range(self.layers)))
 
     def layer_parameters(self, layer: int) -> int:
-        family, experts = self._family_adapter, self._family_adapter.experts(layer)
-        linear = sum(ins * outs + outs * family.has_bias(name) for name, ins, outs in self._linear_layers(layer))
-        routed = experts.number * self.hidden * (3 * experts.width + 1)  # Each has three matrices and a router's row.
-        query_key_norms = {None: 0, "per_head": 2 * self.head_size, "across_heads": self.queries + self.keys}
-        return linear + routed + family.norms_per_layer * self.hidden + query_key_norms[family.query_key_norm]
+        return self._count(self.blocks[layer]) + self._family_adapter.norms_per_layer * self.hidden
 
     def adapter_parameters(self, rank: int, targets: Any, excluded: Any = None) -> int:
         """Count the parameters of a LoRA adapter. `targets` and `excluded` choose linear layers as peft does."""
@@ -62,32 +86,24 @@ class ModelSize:
                 return bool(re.fullmatch(choice, name))
             return any(name.endswith(f".{ending}") for ending in choice or ())
 
-        sizes = {f"model.layers.{n}.{name}": i + o for n in range(self.layers) for name, i, o in self._linear_layers(n)}
+        sizes = {f"model.{name}": sum(widths) for name, widths in self._family_adapter.outside_layers().linear.items()}
+        for layer, block in enumerate(self.blocks):
+            sizes |= {f"model.layers.{layer}.{name}": sum(widths) for name, widths in block.linear.items()}
         chosen = [name for name in sizes if targets in ("all-linear", ["all-linear"]) or is_named(name, targets)]
         return rank * sum(sizes[name] for name in chosen if not is_named(name, excluded))
 
     def kept_by_a_layer(self) -> tuple[int, int]:
-        """Count the activations that a layer keeps for one token's backward pass.
+        """Count the activations that the fullest layer keeps for one token's backward pass.
 
         The first count is of those in the residual stream's dtype, and the second of those in the compute dtype.
         """
-        family, experts = self._family_adapter, self._family_adapter.experts(self.layers - 1)
-        routed = experts.per_token * (4 * experts.width + 2 * self.hidden)
-        mlp = routed if experts.number else 4 * self.config["intermediate_size"]
-        attention = (self.queries + self.keys) * (3 if family.query_key_norm else 2)
-        return family.norms_per_layer * self.hidden, 2 * self.hidden + attention + mlp
+        fullest = max(block.activations for block in self.blocks)
+        return self._family_adapter.norms_per_layer * self.hidden, 2 * self.hidden + fullest
 
     @cached_property
     def _family_adapter(self) -> Family:
         return (FAMILIES.find(self.family) or Family)(self.config)
 
-    def _linear_layers(self, layer: int) -> Iterator[tuple[str, int, int]]:
-        """Yield the name, input width and output width of each linear layer, apart from those of experts."""
-        family, width = self._family_adapter, self.config["intermediate_size"]
-        for name, outputs in family.attention_projections(self.queries, self.keys).items():
-            yield f"self_attn.{name}", self.hidden, outputs
-        yield "self_attn.o_proj", self.queries, self.hidden
-        if not family.experts(layer).number:
-            for name, outputs in family.mlp_projections(width).items():
-                yield f"mlp.{name}", self.hidden, outputs
-            yield "mlp.down_proj", width, self.hidden
+    def _count(self, block: Block) -> int:
+        has_bias = self._family_adapter.has_bias
+        return block.parameters + sum((ins + has_bias(name)) * outs for name, (ins, outs) in block.linear.items())

@@ -10,3 +10,6 @@ class Gemma3Text(Family):
     query_key_norm = "per_head"
     tied_by_default = True
     default_head_size = 256
+
+    def logit_softcap(self) -> float | None:
+        return self.config.get("final_logit_softcapping")

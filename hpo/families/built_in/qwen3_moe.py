@@ -1,4 +1,5 @@
-from hpo.families.adapter import Experts, Family, register_family
+from hpo.families.adapter import Family, register_family
+from hpo.families.parts import Experts
 
 
 @register_family("qwen3_moe")
