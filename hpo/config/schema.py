@@ -249,6 +249,11 @@ class Config(Section):
         return self.actor_rollout_ref.rollout.enable_resource_pool or not self.actor_rollout_ref.hybrid_engine
 
     @property
+    def engine_reports_experts(self) -> bool:
+        """Return whether the engine must say which experts it chose, for training to replay them."""
+        return self.actor_rollout_ref.actor.router_replay.mode == "R3"
+
+    @property
     def compares_samples(self) -> bool:
         return self.algorithm.traits.compares_samples
 

@@ -127,6 +127,11 @@ def _combination_problems(config: Config) -> Iterator[str]:
         yield "trainer.keep_hf_checkpoints needs hf_model in actor_rollout_ref.actor.checkpoint.save_contents."
     if (bounds := config.algorithm.filter_groups.reward_range) and (len(bounds) != 2 or bounds[0] >= bounds[1]):
         yield f"algorithm.filter_groups.reward_range={bounds} takes two numbers, the lower one first."
+    if rollout.enable_rollout_routing_replay not in (None, config.engine_reports_experts):
+        yield (
+            f"actor_rollout_ref.rollout.enable_rollout_routing_replay={rollout.enable_rollout_routing_replay} cannot "
+            "hold: the engine reports its experts with actor_rollout_ref.actor.router_replay.mode=R3, and only then."
+        )
     yield from config.algorithm.rollout_correction.problems()
     yield from _loss_problems(config)
     yield from _reward_problems(config)

@@ -21,6 +21,11 @@ ALIASES = {
     **{f"{role}.optim.clip_grad": f"{role}.grad_clip" for role in _TRAINED},
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in _TRAINED},
     **{f"{_ACTOR}.policy_loss.{name}": f"{_ACTOR}.{name}" for name in ("tau_pos", "tau_neg")},
+    **{
+        f"{role}.{backend}.router_replay": f"{role}.router_replay"
+        for role in (_ACTOR, _REF)
+        for backend in ("megatron", "veomni")
+    },
     f"{_ACTOR}.checkpoint.contents": f"{_ACTOR}.checkpoint.save_contents",
     f"{_ROLLOUT}.prompt_length": "data.max_prompt_length",
     f"{_ROLLOUT}.response_length": "data.max_response_length",

@@ -13,6 +13,7 @@ _BY_HEADS = "Workers that share each sequence, by heads"
 _BY_POSITIONS = "Workers that share each sequence, by positions"
 _FOLLOWS_ACTOR = "With both sizes null, they are the actor's"
 _CHUNKED_HEAD = "logits are always computed a chunk at a time"
+_EXPERTS_IN_BATCH = "the chosen experts travel with their batch, and never through a file"
 
 
 @dataclass
@@ -160,6 +161,22 @@ class CheckpointConfig(Section):
 
 
 @dataclass
+class RouterReplayConfig(Section):
+    mode: str = key(
+        "disabled",
+        "Train a mixture of experts with the experts of the old log-probs' pass (R2), or the engine's (R3)",
+        choices=("disabled", "R2", "R3"),
+    )
+    record_file: str | None = off(None, _EXPERTS_IN_BATCH)
+    replay_file: str | None = off(None, _EXPERTS_IN_BATCH)
+
+
+@dataclass
+class ReferenceRouterReplayConfig(RouterReplayConfig):
+    mode: str = off("disabled", "the reference is a fixed distribution, so it always follows its own routers")
+
+
+@dataclass
 class ActorConfig(TrainedRoleConfig):
     ppo_epochs: int = key(1, "Passes over each batch", at_least=1)
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
@@ -177,6 +194,7 @@ class ActorConfig(TrainedRoleConfig):
     kl_loss_type: str = key("low_var_kl", "Its estimator", choices=KL_ESTIMATORS)
     optim: OptimizerConfig = section(OptimizerConfig)
     checkpoint: CheckpointConfig = section(CheckpointConfig)
+    router_replay: RouterReplayConfig = section(RouterReplayConfig)
     ulysses_sequence_parallel_size: int = key(1, _BY_HEADS, at_least=1)
     ring_attention_size: int = key(1, _BY_POSITIONS, at_least=1)
     entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
@@ -192,6 +210,7 @@ class ActorConfig(TrainedRoleConfig):
 
 @dataclass
 class ReferenceConfig(PoolConfig, RoleConfig, LogProbBatching):
+    router_replay: ReferenceRouterReplayConfig = section(ReferenceRouterReplayConfig)
     entropy_checkpointing: bool = hint(False, _CHUNKED_HEAD)
     entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
 
@@ -235,6 +254,7 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     kv_cache_gib: float | None = key(None, "The KV cache's budget a worker. Null is 4 on CPU", above=0)
     gpu_memory_utilization: float = key(0.5, "The engine's share of a GPU's memory", above=0, at_most=1)
     free_cache_engine: bool = key(True, "Release the KV cache, and any copy of the weights, while training")
+    enable_rollout_routing_replay: bool | None = key(None, "If set, it must say whether router_replay.mode is R3")
     agent: AgentConfig = section(AgentConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     rollout_filter_ratio: float | None = key(None, "Train on this share of a step's groups", above=0, at_most=1)

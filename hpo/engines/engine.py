@@ -45,6 +45,7 @@ class GenerationRequest:
     group: str = ""  # Requests of one group go to the same replica, where they can share a prefill.
     episode: str | None = None  # Identifies the episode, so that its next turn can reuse this turn's KV cache.
     may_go_on: bool = False  # Whether the episode may have another turn after this one.
+    wants_experts: bool = False  # Whether the result must say which experts each token went to.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,6 +56,10 @@ class Generation:
     log_probs: np.ndarray
     versions: np.ndarray  # The version of the weights that sampled each token.
     stop_reason: StopReason
+    # If the request wants them, the experts of the prompt's tokens and of all generated ones but the last, which never
+    # went through the model: [tokens, layers that have experts, experts per token], in a small signed type. They are -1
+    # where the engine does not know them.
+    experts: np.ndarray | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

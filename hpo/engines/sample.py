@@ -20,6 +20,7 @@ class Sample:
         self.log_probs: list[float] = []
         self.versions: list[int] = []
         self.stop_reason: StopReason | None = None
+        self._experts: list[tuple[int, np.ndarray]] = []
         self.rebase()
 
     def rebase(self) -> None:
@@ -34,7 +35,28 @@ class Sample:
         """Continue from the tokens of an aborted request."""
         self.tokens, self.log_probs = earlier.token_ids.tolist(), earlier.log_probs.tolist()
         self.versions = earlier.versions.tolist()
+        self._experts = [] if earlier.experts is None else [(0, earlier.experts)]
         self.rebase()
+
+    def note_experts(self, start: int, experts: np.ndarray) -> None:
+        """Keep the experts [tokens, layers, experts per token] of the tokens from `start`. The prompt starts at 0.
+
+        The array is not copied, so a group can share its prompt's. A token keeps the first experts that are known for
+        it, since those are from the pass that sampled the next token, and a later prefill may have newer weights.
+        """
+        self._experts.append((start, experts))
+
+    def experts(self) -> np.ndarray | None:
+        """Return `Generation.experts` for the tokens so far, or None if none have been noted."""
+        if not self._experts:
+            return None
+        first = self._experts[0][1]
+        length = len(self.request.prompt_ids) + len(self.tokens) - 1
+        whole = np.full((length, *first.shape[1:]), -1, dtype=first.dtype)
+        for start, experts in self._experts:
+            span = whole[start : start + len(experts)]
+            np.copyto(span, experts[: len(span)], where=span[..., :1] < 0)
+        return whole
 
     @property
     def own_length(self) -> int:
@@ -63,4 +85,5 @@ class Sample:
             log_probs=np.array(self.log_probs, dtype=np.float32),
             versions=np.array(self.versions, dtype=np.int32),
             stop_reason=self.stop_reason or StopReason.ABORT,
+            experts=self.experts() if self.request.wants_experts else None,
         )
