@@ -4,9 +4,11 @@ import re
 import time
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from hpo.families.adapter import FAMILIES
 
 # Dense FLOP/s from the makers' data sheets. The float32 rates are without TF32. The first matching name is used.
 _PEAK_RATES = {
@@ -26,25 +28,56 @@ class CostModel:
     @classmethod
     def of(cls, model: Any) -> "CostModel":
         config, head = model.config.get_text_config(), model.get_output_embeddings()
+        mixing = _mixing_by_adapter(config) if FAMILIES.find(config.model_type) else _mixing_by_convention(config)
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-        matrices = [p for p in model.base_model.parameters() if p.ndim > 1 and id(p) not in embeddings]
-        experts_used = getattr(config, "num_experts_per_tok", None)
 
-        def flops(weight: torch.Tensor) -> float:
+        def flops(name: str, weight: torch.Tensor) -> float:
+            if weight.ndim < 2 or name.endswith("bias"):  # The biases of stacked experts have two dimensions.
+                return 0
             # A layer's experts are stacked in one tensor, and a token goes through a few of them.
-            share = experts_used / len(weight) if weight.ndim == 3 and experts_used else 1
+            is_stack = weight.ndim == 3 and mixing.experts_used and "conv" not in name
+            share = mixing.experts_used / len(weight) if is_stack else 1
             return weight.numel() * share * (6 if weight.requires_grad else 4)
 
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-        pair = 12 * width * config.num_hidden_layers
-        return cls(sum(map(flops, matrices)), 0 if head is None else flops(head.weight), pair)
+        body = sum(flops(name, p) for name, p in model.base_model.named_parameters() if id(p) not in embeddings)
+        # The delta rule multiplies by its state three times: to recall a key's value, to write, and to read.
+        return cls(body + 18 * mixing.state, 0 if head is None else flops("head", head.weight), 6 * mixing.pair_width)
 
     def of_prompt(self, length: int) -> float:
         return length * (self.token + self.pair * (length + 1) / 2)
 
     def of_response(self, prompt_length: int, length: int) -> float:
         return self.of_prompt(length) + length * (self.head + self.pair * prompt_length)
+
+
+class _Mixing(NamedTuple):
+    """What the shapes of a model's weights do not tell about its FLOPs."""
+
+    pair_width: int  # The numbers in all queries and in all attention outputs of one token, over all layers.
+    experts_used: int
+    state: int = 0  # The numbers in all recurrent states.
+
+
+def _mixing_by_adapter(config: Any) -> _Mixing:
+    family, layers = FAMILIES.get(config.model_type)(config.to_dict()), range(config.num_hidden_layers)
+    return _Mixing(
+        sum(heads.queries * (heads.key_size + heads.value_size) for heads in map(family.heads, layers) if heads),
+        max(family.experts(layer).per_token for layer in layers) or getattr(config, "num_experts_per_tok", 0),
+        sum(family.mixer(layer).state for layer in layers if not family.heads(layer)),
+    )
+
+
+def _mixing_by_convention(config: Any) -> _Mixing:
+    """Read a model that has no adapter by the names that most of transformers' configs use."""
+    count = config.num_hidden_layers
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * count
+    kinds = getattr(config, "layer_types", None) or ["attention"] * count
+    width = 0
+    for layer, kind in zip(layers, kinds, strict=False):
+        heads = getattr(layer, "num_attention_heads", 0)
+        if heads and "attention" in kind and "linear" not in kind:
+            width += 2 * heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+    return _Mixing(width, getattr(config, "num_experts_per_tok", None) or 0)
 
 
 @cache

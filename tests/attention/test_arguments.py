@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hpo.config.worker_schema import ModelConfig
 from hpo.engines import EngineSetup, GenerationRequest, SamplingParams, TorchEngine
@@ -19,19 +19,11 @@ from tests.support.runs import MODEL, quick_config
 
 PROMPT, RESPONSE = (np.random.default_rng(length).integers(256, size=length) for length in (11, 7))
 ROWS = Rows([PROMPT], [RESPONSE], [0], torch.ones(1, 7, dtype=torch.bool))
-SOFT_CAP = {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 1}
 
 
 @pytest.fixture(scope="module")
-def folders(model_folder, tokenizer, tmp_path_factory):
-    with_sinks = tmp_path_factory.mktemp("gpt_oss")
-    sizes = AutoConfig.from_pretrained(model_folder()).to_diff_dict()
-    sizes = {name: value for name, value in sizes.items() if name.endswith(("_size", "_heads", "_layers", "_dim"))}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("gpt_oss", **sizes, num_local_experts=4, sliding_window=6, initializer_range=0.15)
-    AutoModelForCausalLM.from_config(config).save_pretrained(with_sinks)
-    tokenizer.save_pretrained(with_sinks)
-    return {"soft cap": model_folder("gemma2", **SOFT_CAP), "sinks": with_sinks}
+def folders(model_folder):
+    return {"soft cap": model_folder("soft_cap"), "sinks": model_folder("sinks")}
 
 
 def engine_of(folder, tokenizer):
@@ -63,8 +55,9 @@ def test_the_engines_log_probs_are_eager_attentions(folders, tokenizer, feature)
 
 
 def test_a_critic_and_a_reward_model_keep_the_soft_cap(tokenizer, tmp_path):
+    unpacked = tiny.PLAIN_MODELS["dynamic_rope"][1]
     folder = tiny.save_model(
-        "gemma2", tokenizer, tmp_path, AutoModelForSequenceClassification, num_labels=1, **SOFT_CAP
+        "gemma2", tokenizer, tmp_path, AutoModelForSequenceClassification, num_labels=1, **unpacked
     )
     plain = AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager")
     ids, settings = torch.from_numpy(np.concatenate([PROMPT, RESPONSE[:-1]]))[None], ModelConfig(path=str(folder))

@@ -47,10 +47,9 @@ def test_sound_code_passes(trial_of, model, settings):
     assert (results["gradient"].bound > 1e-3) == (BF16 in settings) and results["gradient"].figure > 0
 
 
-@pytest.mark.parametrize("model", ["gpt2", "gemma2", "mamba"])
+@pytest.mark.parametrize("model", ["gpt2", "soft_cap", "mamba"])
 def test_a_model_on_the_plain_path_skips_what_does_not_apply(trial_of, model):
-    capped = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 1} if model == "gemma2" else {}
-    trial = trial_of(model=model, **capped)
+    trial = trial_of(model=model)
     assert_passes(trial, "gradient", "engine")
     assert [result.status for result in results_of(trial, "attention", "memory")] == [Status.SKIPPED] * 2
 

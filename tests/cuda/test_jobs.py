@@ -26,7 +26,7 @@ JOBS = {
     "experts": ("qwen3_moe", [f"{ACTOR}.policy_loss.loss_mode=gspo"], True),
     "weights in bf16": ("qwen2", [f"{ACTOR}.fsdp_config.model_dtype=bf16", TWO_STEPS], True),
     "chosen tokens": ("mistral", [f"{ACTOR}.policy_loss.loss_mode=clip_cov", f"{MODEL}.share_prefix=false"], True),
-    "the plain path": ("gemma2", [GAE, f"{ROLLOUT}.n=1"], False),
+    "the plain path": ("soft_cap", [GAE, f"{ROLLOUT}.n=1"], False),
 }
 
 

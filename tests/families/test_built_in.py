@@ -21,7 +21,7 @@ MORE_SETTINGS = {"qwen3": WINDOW | {"max_window_layers": 1}, "qwen3_moe": WINDOW
 
 
 def test_every_family_that_is_packed_is_tested():
-    assert sorted(family for family, _ in tiny.PACKED_MODELS.values()) == sorted(PACKABLE_FAMILIES)
+    assert {family for family, _ in tiny.PACKED_MODELS.values()} == set(PACKABLE_FAMILIES)
 
 
 @pytest.mark.parametrize("name", tiny.PACKED_MODELS)

@@ -73,17 +73,21 @@ def test_an_argument_that_the_adapter_does_not_declare_is_refused(tokenizer, tmp
 
 
 def test_declaring_an_argument_that_no_kernel_applies_does_not_drop_it(tokenizer, tmp_path):
-    register_family("gpt_oss")(adapter(attention_arguments=("sliding_window", "s_aux")))
-    with pytest.raises(ConfigError, match=r"passes s_aux .* would leave out"):
-        policy(tiny.save_family("gpt_oss", tokenizer, tmp_path, num_local_experts=4))(make_rows(), 1.0)
+    register_family("olmo3")(adapter(attention_arguments=("sliding_window", "a_new_name")))
+    model = policy(tiny.save_family("olmo3", tokenizer, tmp_path, **WINDOW))
+    model.model.base_model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"a_new_name": 2.0}), with_kwargs=True
+    )
+    with pytest.raises(ConfigError, match=r"passes a_new_name .* would leave out"):
+        model(make_rows(), 1.0)
 
 
 @pytest.mark.parametrize(
     ("family", "attributes", "settings", "message"),
     [
-        ("granite", {}, {"logits_scaling": 2.0}, "not close"),  # Its head is more than a matrix.
+        ("cohere", {}, {"logit_scale": 0.5}, "not close"),  # Its head is more than a matrix.
         ("olmo3", DECLARES_A_WINDOW, WINDOW, "the adapter counts"),
-        ("granite", DECLARES_A_WINDOW, {}, "do not turn it on"),
+        ("ernie4_5", DECLARES_A_WINDOW, {}, "do not turn it on"),
     ],
 )
 def test_the_comparison_fails_for_a_wrong_adapter(tmp_path, family, attributes, settings, message):

@@ -48,7 +48,7 @@ def chats(tokenizer):
     return [{"input_ids": tokenizer.apply_chat_template(each)["input_ids"]} for each in conversations]
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_moe", "gemma2", "dynamic_rope"])
 def test_a_model_with_another_tokenizer_scores_as_in_transformers(score, tmp_path, name):
     own = tiny.make_tokenizer(OTHER_TEMPLATE, reverse=True)
     scores, _ = score(tiny.save_reward_model(name, own, tmp_path))

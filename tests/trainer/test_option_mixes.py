@@ -87,7 +87,7 @@ def test_any_mix_checks_the_engine_counts_every_sample_and_resumes(job, model_fo
     print(*mix)
     write_jsonl(job.data, question_rows(40))
     settings = [
-        f"{MODEL}.path={model_folder(choose(['llama', 'qwen3_moe', 'gemma2']))}",
+        f"{MODEL}.path={model_folder(choose(['llama', 'qwen3_moe', 'soft_cap']))}",
         f"custom_reward_function.path={job.write('uneven.py', REWARD)}",
         *(f"data.val_files={job.data}", f"data.val_max_samples={VALIDATION_PROMPTS}", "trainer.test_freq=2"),
         *(f"trainer.total_training_steps={STEPS}", f"trainer.validation_data_dir={job.folder / 'validations'}"),
