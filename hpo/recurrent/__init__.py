@@ -1,0 +1,1 @@
+"""The convolutions and recurrences of hybrid models, over packed rows."""
