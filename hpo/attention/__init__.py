@@ -1,1 +1,1 @@
-"""Attention over packed rows, in which a shared prompt is computed once."""
+"""Rows packed as a prefix tree, in which a shared run of tokens is computed once, and attention over that tree."""

@@ -11,26 +11,35 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from hpo.attention.arguments import check_sdpa_arguments, refuse_dropped, refuse_undeclared
-from hpo.attention.blocks import BlockAttention
+from hpo.attention.kernel_choice import kernel_for
+from hpo.attention.merging import TreeAttention
 from hpo.attention.packing import Segment
-from hpo.attention.varlen import VarlenAttention
 
 IMPLEMENTATION = "hpo"
 
 
 class Attention(Protocol):
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        layer: int,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attend within one layer. Every tensor is [tokens, heads, head size]; `key` and `value` may have fewer heads.
 
-        With a `window`, a token sees only that many positions, its own included.
+        With a `window`, a token sees only that many positions, its own included. With a `softcap` c, a score s
+        becomes c * tanh(s / c). `sinks` has a score for each head, which takes part in the softmax and has no value.
         """
 
 
 def packed_attention(segments: Sequence[Segment], device: torch.device) -> Attention:
-    """Return causal attention in which a response sees its prompt and itself, and no other pair is computed."""
-    return BlockAttention(segments) if device.type == "cpu" else VarlenAttention(segments, device)
+    """Return causal attention in which a token sees its path from the root, and no other pair is computed."""
+    return TreeAttention(segments, kernel_for)
 
 
 def take_over(model: Any) -> None:
@@ -58,6 +67,8 @@ def _attend(
     hpo_recurrence: Any = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool | None = None,
     **others: Any,
@@ -66,12 +77,16 @@ def _attend(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     dropped = {"attention_mask": attention_mask, "dropout": dropout or None, "is_causal=False": not is_causal or None}
     refuse_dropped(module, dropped | others, "hpo's packed kernel")
-    refuse_undeclared(module, {"sliding_window": sliding_window})
+    refuse_undeclared(module, {"sliding_window": sliding_window, "softcap": softcap, "s_aux": s_aux})
     # Under autocast RoPE leaves queries and keys in float32, and the kernels want one type.
     query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    # These are passed only if set, so that an `Attention` that lacks them serves the models that have neither.
+    options: dict[str, Any] = {
+        name: each for name, each in (("softcap", softcap), ("sinks", s_aux)) if each is not None
+    }
     with torch.autocast(query.device.type, enabled=False):
-        return hpo_attention(query, key, value, scale, sliding_window, module.layer_idx)[None], None
+        return hpo_attention(query, key, value, scale, sliding_window, module.layer_idx, **options)[None], None
 
 
 # No mask function is registered under this name, so transformers builds no mask.

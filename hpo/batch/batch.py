@@ -62,8 +62,6 @@ class Batch(DataProto):
     returns = Column("returns")
     rollout_is_weights = Column("rollout_is_weights")
     chosen = Column("chosen")  # Whether a loss such as clip_cov holds the token back.
-    # For each row, from the planner of micro-batches.
-    prefix = Column("prefix")  # Rows with the same number have their prompt computed once.
 
     @classmethod
     def of(cls, data: DataProto) -> "Batch":

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from hpo.attention.interface import packed_attention
+from hpo.attention.kernel_choice import kernel_for
 from hpo.attention.packing import Segment
-from hpo.attention.varlen import kernel_for
 from hpo.check.bounds import error_bound
 from hpo.check.results import Result, Skipped, measured
 from hpo.check.trial import Trial
 from hpo.models.loading import head_sizes, load_model_config, own_device, why_not_packed
 
-_KERNEL_NAMES = {"flash_attn_kernel": "flash-attn", "torch_kernel": "torch's varlen_attn", "sdpa_kernel": "SDPA"}
 _ADVICE = (
     "If the kernel is flash-attn, uninstall that. Otherwise try another version of torch, or "
     "actor_rollout_ref.actor.fsdp_config.dtype=fp32, which uses another kernel on a GPU."
@@ -33,7 +32,7 @@ def run(trial: Trial) -> Iterator[Result]:
     generator = torch.Generator().manual_seed(0)
     shapes = [(spans[-1].stop, count, size) for count in (heads, key_heads, key_heads, heads)]
     inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
-    kernel = _KERNEL_NAMES[kernel_for(device, dtype, size).__name__] if trial.on_gpu else "the CPU kernel"
+    kernel = kernel_for(device, dtype, size).name
 
     own_window = getattr(config, "sliding_window", None)
     for window in [None, *[own_window] * bool(own_window and own_window < prompt + response)]:

@@ -1,6 +1,6 @@
 """Models that give a number for each trained token of ragged rows: a log-prob, a value or a reward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,19 +11,22 @@ from torch import Tensor, nn
 
 from hpo.attention.interface import hidden_states
 from hpo.attention.packing import joined, pack
+from hpo.attention.prefix_tree import PrefixTree
 from hpo.models.chunked_head import LogitTransform, chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
+from hpo.models.padding import padded_groups, padding_limit
 from hpo.parallel.sequence_parallel import SequenceShare, share_of
 from hpo.plan.layout import SequenceSplit
+from hpo.protocol import pad_rows
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A micro-batch. Rows with equal `prefixes` have their prompt computed once."""
+    """A micro-batch."""
 
     prompts: Sequence[np.ndarray]
     responses: Sequence[np.ndarray]
-    prefixes: Sequence[int]
+    prefixes: PrefixTree | Sequence[int]  # Their tree, or labels: rows with equal ones share what they begin with.
     mask: Tensor  # [rows, longest response], true at trained tokens. Results have this shape, and are 0 elsewhere.
     split: SequenceSplit = field(default_factory=SequenceSplit)  # All ranks of the split get the same rows.
     # Each response token's temperature, where NaN means the run's temperature. Empty if all tokens use the run's.
@@ -38,7 +41,7 @@ class Rows:
 
 
 class TokenModel(nn.Module):
-    """A wrapper that runs rows packed if that is exact, and otherwise one by one through the model's own forward."""
+    """A wrapper that runs rows packed if that is exact, and otherwise padded, through the model's own forward."""
 
     def __init__(self, model: Any, compute_dtype: torch.dtype) -> None:
         super().__init__()
@@ -50,6 +53,11 @@ class TokenModel(nn.Module):
         """Return the modules that stay in float32, whatever `compute_dtype` is."""
         return []
 
+    @cached_property
+    def pads_up_to(self) -> float:
+        """The length of the longest row that may run beside others on the plain path."""
+        return padding_limit(self.model.config)
+
     def _autocast(self, rows: Rows) -> torch.autocast:
         return torch.autocast(rows.mask.device.type, self.compute_dtype, enabled=self.compute_dtype.itemsize == 2)
 
@@ -59,19 +67,29 @@ class TokenModel(nn.Module):
         share = share_of(packed, packed.predictors[rows.trained_among_responses()], rows.split)
         self.tokens_computed += len(share.input_ids)
         with self._autocast(rows):
-            hidden = hidden_states(self.model, share.input_ids, share.position_ids, share.attention)
+            hidden = hidden_states(self.model, share.input_ids, share.position_ids, share.attention, share.recurrence)
         return hidden.index_select(0, share.places), share
 
+    def _padded(self, texts: Sequence[np.ndarray], pad_id: int = 0) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the rows of each forward pass on the plain path, and their ids on the host, padded on the right."""
+        for members in padded_groups([*map(len, texts)], self.pads_up_to):
+            ids = pad_rows((texts[row].astype(np.int64) for row in members), pad_id)
+            self.tokens_computed += ids.numel()
+            yield members, ids
+
     def _plain_outputs(self, rows: Rows, field: str) -> Tensor:
-        """Run each row unpacked, and return `field` of the output at the positions that predict trained tokens."""
-        outputs = []
-        for prompt, response, mask in zip(rows.prompts, rows.responses, rows.mask, strict=True):
-            ids = joined([prompt, response], rows.mask.device)
-            self.tokens_computed += len(ids)
-            with self._autocast(rows):
-                output = self.model(input_ids=ids[None], use_cache=False)[field]
-            outputs.append(output[0, len(prompt) - 1 : -1][mask[: len(response)]])
-        return torch.cat(outputs)
+        """Run the rows unpacked, and return `field` of the output at the positions that predict trained tokens."""
+        outputs, texts = {}, [np.concatenate(row) for row in zip(rows.prompts, rows.responses, strict=True)]
+        for members, ids in self._padded(texts):
+            starts = np.array([len(rows.prompts[row]) - 1 for row in members])
+            drops_logits = field == "logits" and self.model._supports_logits_to_keep()
+            options = {"logits_to_keep": ids.shape[1] - int(starts.min())} if drops_logits else {}
+            with self._autocast(rows):  # No token sees the padding that follows it, so no mask is needed.
+                output = self.model(input_ids=ids.to(rows.mask.device), use_cache=False, **options)[field]
+            for row, own, start in zip(members, output.unbind(), starts - ids.shape[1], strict=True):
+                length = len(rows.responses[row])
+                outputs[row] = own[start : start + length][rows.mask[row, :length]]
+        return torch.cat([outputs[row] for row in range(len(texts))])
 
 
 class PolicyModel(TokenModel):
@@ -131,6 +149,12 @@ class ScoreModel(TokenModel):
     def __init__(self, model: Any, compute_dtype: torch.dtype, marks_response: bool) -> None:
         super().__init__(model, compute_dtype)
         self._marks_response = marks_response  # Whether the response gets token type 1, as a BERT pair's second text.
+        self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+
+    @cached_property
+    def pads_up_to(self) -> float:
+        """A classifier finds the end of a text by its pad token, so without one each row runs alone."""
+        return 0 if self._pad_id is None or self._pad_id < 0 else super().pads_up_to
 
     def forward(self, rows: Rows) -> Tensor:
         """Return the score of the text before each row's last token, which must be the row's only trained token."""
@@ -139,12 +163,16 @@ class ScoreModel(TokenModel):
             head = self.model.score  # Applied in float32, since bfloat16 would round close scores to the same value.
             scores = states.float() @ head.weight[0].float() + (0 if head.bias is None else head.bias.float())
             return rows.spread(share.whole(scores))
-        logits = []
-        for prompt, response in zip(rows.prompts, rows.responses, strict=True):
-            ids = joined([prompt, response[:-1]], rows.mask.device)[None]
-            self.tokens_computed += ids.numel()
-            in_response = (torch.arange(ids.numel(), device=ids.device) >= len(prompt)).long()[None]
+        scores, device = {}, rows.mask.device
+        texts = [np.concatenate(row)[:-1] for row in zip(rows.prompts, rows.responses, strict=True)]
+        for members, ids in self._padded(texts, self._pad_id or 0):
+            positions = np.arange(ids.shape[1])
+            marks = {"attention_mask": [positions < len(texts[row]) for row in members]}
+            if self._marks_response:
+                marks["token_type_ids"] = [positions >= len(rows.prompts[row]) for row in members]
+            inputs = {name: joined(each, device).view_as(ids) for name, each in marks.items()}
             with self._autocast(rows):
-                output = self.model(input_ids=ids, **({"token_type_ids": in_response} if self._marks_response else {}))
-            logits.append(output.logits.flatten()[-1].float())
-        return torch.stack(logits)[:, None] * rows.mask
+                logits = self.model(input_ids=ids.to(device), **inputs).logits.float()
+            # A classifier gives one score for the row, or one for each token.
+            scores |= {row: own.flatten()[: len(texts[row])][-1] for row, own in zip(members, logits, strict=True)}
+        return torch.stack([scores[row] for row in range(len(texts))])[:, None] * rows.mask

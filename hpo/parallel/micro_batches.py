@@ -1,156 +1,157 @@
-"""Dividing a batch among ranks and into micro-batches, as a pure function of the rows' lengths."""
+"""Cutting a batch's prefix tree into micro-batches and dealing them to ranks, as a pure function of its lengths."""
 
-import heapq
+import math
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from hpo.attention.prefix_tree import Node, PrefixTree
 from hpo.parallel.flops import CostModel
 from hpo.plan.passes import Batching
 
-# Splitting a group computes its prompt twice, so a split must save at least this share of the slowest rank's work.
-_WORTH_A_SPLIT = 0.05
-_TOKENS = CostModel(token=1)
+# A cut repeats the path above it, so a plan with more cuts must save at least this share of the time.
+_WORTH_A_CUT = 0.05
+_PRECISION = 0.005  # The search for the most even plan ends this close to it.
+_MOST_PADDING = 0.25  # A row is padded by at most this share of the longest beside it,
+_HARMLESS_PADDING = 32  # or by this many tokens.
 
 
-def prefix_numbers(uids: Iterable[Hashable], prompts: Iterable[np.ndarray]) -> list[int]:
-    """Return a number for each row. Rows get the same number if they are in one group and have equal prompts."""
-    content: dict[int, bytes] = {}  # Keyed by `id`, since a group's rows usually share one array: it is read once.
-    numbers: dict[tuple[Hashable, bytes], int] = {}
-    result = []
-    for uid, prompt in zip(uids, list(prompts), strict=True):
-        if id(prompt) not in content:
-            content[id(prompt)] = np.asarray(prompt, dtype=np.int64).tobytes()
-        result.append(numbers.setdefault((uid, content[id(prompt)]), len(numbers)))
-    return result
-
-
-@dataclass(frozen=True)
-class _Load:
-    cost: float
-    size: int  # In the unit of the budget: tokens or rows.
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Rows that run together and share one copy of their prompt."""
-
-    prefix: int
-    prompt: _Load
-    responses: dict[int, _Load]  # By row.
-
-    @cached_property
-    def cost(self) -> float:
-        return self.prompt.cost + sum(response.cost for response in self.responses.values())
-
-    @cached_property
-    def size(self) -> int:
-        return self.prompt.size + sum(response.size for response in self.responses.values())
-
-    def of(self, rows: Iterable[int]) -> "_Piece":
-        return _Piece(self.prefix, self.prompt, {row: self.responses[row] for row in rows})
-
-
-def plan_micro_batches(
-    prefixes: Sequence[int],
-    prompt_lengths: Sequence[int],
-    response_lengths: Sequence[int],
-    batching: Batching,
-    ranks: int = 1,
-    costs: CostModel = _TOKENS,
-) -> list[list[list[int]]]:
-    """Return the row indices of each micro-batch of each data-parallel rank.
+def plan_trees(
+    tree: PrefixTree, predicted: Sequence[int], batching: Batching, ranks: int, costs: CostModel
+) -> list[list[PrefixTree]]:
+    """Return the micro-batches of each data-parallel rank. `predicted` counts each row's tokens that reach the head.
 
     - Every row is in exactly one micro-batch.
-    - A micro-batch is within the budget, counting a shared prompt once, unless it is a single row.
+    - A micro-batch is within the budget, counting shared tokens once and padding in full, unless it is a single row.
     - All ranks have the same number of micro-batches, since FSDP runs collectives in each. Some may be empty.
-    - Rows that share a prompt stay together, unless they exceed the budget or the ranks are then unbalanced.
+    - A subtree stays whole, unless it exceeds the budget or the ranks would otherwise wait for each other.
     """
-    by_tokens = batching.max_tokens is not None
-    budget = batching.max_tokens or batching.max_rows or len(prefixes)
-    groups: dict[int, _Piece] = {}
-    for row, (prefix, prompt, response) in enumerate(zip(prefixes, prompt_lengths, response_lengths, strict=True)):
-        prefix = prefix if batching.share_prefix else row
-        if prefix not in groups:
-            groups[prefix] = _Piece(prefix, _Load(costs.of_prompt(prompt), prompt if by_tokens else 0), {})
-        groups[prefix].responses[row] = _Load(costs.of_response(prompt, response), response if by_tokens else 1)
-    pieces = []
-    for group in groups.values():
-        rows, sizes = list(group.responses), [response.size for response in group.responses.values()]
-        pieces += [group.of(rows[i] for i in members) for members in _fill_bins(sizes, budget - group.prompt.size)]
-    by_rank = _even_out(_spread(pieces, ranks) or [], budget)
-    fewest = [[[own[i] for i in members] for members in _fill_bins([p.size for p in own], budget)] for own in by_rank]
-    count = max(map(len, fewest))
-    plan = []
-    for own, tight in zip(by_rank, fewest, strict=True):
-        bins = _spread(own, count, budget) or tight + [[]] * (count - len(tight))
-        bins.sort(key=_cost, reverse=True)  # Costliest first, so that the ranks' heavy micro-batches coincide.
-        plan.append([sorted(row for piece in members for row in piece.responses) for members in bins])
-    return plan
+    cutter = _Cutter(tree, predicted, batching, costs)
+    cuts = [cutter.by_length] if batching.is_padded else [cutter.by_subtree, cutter.in_order]
+    pieces = cuts[0](math.inf)
+    if ranks > 1 and pieces:
+        count = math.ceil(len(pieces) / ranks) * ranks
+        least = max(cutter.costliest_row, tree_flops(tree, predicted, costs) / count)
+        for cut in cuts:
+            even = _most_even(cut, count, least, max(piece.cost for piece in pieces))
+            if even and _duration(even, ranks) <= (1 - _WORTH_A_CUT) * _duration(pieces, ranks):
+                pieces = even
+    # The ranks run one round at a time, so a round's micro-batches should cost alike.
+    trees = [tree.subtree(piece.places) for piece in sorted(pieces, key=lambda piece: -piece.cost)]
+    trees += [tree.subtree([])] * (-len(trees) % ranks)
+    rounds = [trees[start : start + ranks][:: (-1) ** (start // ranks)] for start in range(0, len(trees), ranks)]
+    return [[members[rank] for members in rounds] for rank in range(ranks)]
 
 
-def _cost(pieces: Iterable[_Piece]) -> float:
-    return sum(piece.cost for piece in pieces)
+def tree_flops(tree: PrefixTree, predicted: Sequence[int], costs: CostModel) -> float:
+    """Return the FLOPs of a training pass over the tree."""
+    paths = zip(tree.rows.tolist(), tree.lengths.tolist(), tree.shared.tolist(), strict=True)
+    return sum(costs.of_prompt(n) - costs.of_prompt(shared) + costs.head * predicted[row] for row, n, shared in paths)
 
 
-def _spread(pieces: Sequence[_Piece], count: int, capacity: float = np.inf) -> list[list[_Piece]] | None:
-    """Put each piece, costliest first, in the cheapest of `count` bins. Return None if a piece overflows its bin."""
-    bins: list[list[_Piece]] = [[] for _ in range(count)]
-    loads = [(0.0, number, 0) for number in range(count)]
-    for piece in sorted(pieces, key=lambda piece: -piece.cost):
-        cost, number, size = loads[0]
-        if size and size + piece.size > capacity:
-            return None
-        bins[number].append(piece)
-        heapq.heapreplace(loads, (cost + piece.cost, number, size + piece.size))
-    return bins
+class _Piece(NamedTuple):
+    """Rows that run together, with their whole path from the root."""
+
+    size: int  # In the unit of the budget: tokens or rows.
+    cost: float
+    places: list[int]
+
+    def joined(self, others: Sequence["_Piece"], path: "_Piece") -> "_Piece":
+        """Return this piece together with others, each of which has `path` in common with it."""
+        size = self.size + sum(other.size - path.size for other in others)
+        cost = self.cost + sum(other.cost - path.cost for other in others)
+        return _Piece(size, cost, self.places + [place for other in others for place in other.places])
 
 
-def _even_out(by_rank: list[list[_Piece]], budget: int) -> list[list[_Piece]]:
-    """Move rows from the busiest rank to the idlest, and keep the moves that paid off."""
-    loads = [_cost(own) for own in by_rank]
-    best, best_peak = list(by_rank), max(loads)
-    for _ in range(4 * len(by_rank)):
-        busy, idle = loads.index(max(loads)), loads.index(min(loads))
-        if busy == idle or sum(loads) / len(loads) > best_peak * (1 - _WORTH_A_SPLIT):
-            break
-        moves = [
-            _move(piece, by_rank[busy], by_rank[idle], loads[busy] - loads[idle], budget) for piece in by_rank[busy]
+class _Cutter:
+    """Ways to cut the tree into few pieces, each within the budget and within a limit on its cost."""
+
+    def __init__(self, tree: PrefixTree, predicted: Sequence[int], batching: Batching, costs: CostModel) -> None:
+        self._tree, self._batching, self._costs = tree, batching, costs
+        self._budget = batching.max_tokens or batching.max_rows or len(tree.rows)
+        self._nodes = tree.nodes()
+        self._rows = [
+            _Piece(length if batching.max_tokens else 1, costs.of_prompt(length) + costs.head * predicted[row], [place])
+            for place, (row, length) in enumerate(zip(tree.rows.tolist(), tree.lengths.tolist(), strict=True))
         ]
-        giver, taker = min(moves, key=lambda move: max(map(_cost, move)))
-        if max(_cost(giver), _cost(taker)) >= loads[busy]:
-            break
-        by_rank[busy], by_rank[idle], loads[busy], loads[idle] = giver, taker, _cost(giver), _cost(taker)
-        if max(loads) <= best_peak * (1 - _WORTH_A_SPLIT):
-            best, best_peak = list(by_rank), max(loads)
+        self.costliest_row = max((row.cost for row in self._rows), default=0)
+
+    def _path(self, depth: int) -> _Piece:
+        return _Piece(depth if self._batching.max_tokens else 0, self._costs.of_prompt(depth), [])
+
+    def by_subtree(self, limit: float) -> list[_Piece]:
+        """Join pieces from the leaves upwards, so that rows with the most in common are the first to be together."""
+        below: dict[Node, list[_Piece]] = {}
+        full: list[_Piece] = []
+        for node in self._nodes:
+            if node.children:
+                pieces = self._packed([each for child in node.children for each in below.pop(child)], node, limit)
+            else:
+                pieces = [self._rows[place] for place in node.places]
+            below[node] = [piece for piece in pieces if piece.size <= self._budget]
+            full += [piece for piece in pieces if piece.size > self._budget]
+        return full + below[self._nodes[-1]]
+
+    def _packed(self, pieces: list[_Piece], node: Node, limit: float) -> list[_Piece]:
+        path = self._path(node.depth)
+        room = self._budget - path.size
+        # A piece takes up the larger of its shares of the two bounds, so that a bin exceeds neither.
+        rate = room / max(limit - path.cost, 1e-9)
+        loads = [max(piece.size - path.size, (piece.cost - path.cost) * rate) for piece in pieces]
+        return [path.joined([pieces[n] for n in members], path) for members in _fill_bins(loads, room)]
+
+    def in_order(self, limit: float) -> list[_Piece]:
+        """Fill each piece with the next rows in depth-first order. This cuts through subtrees, but leaves no gaps."""
+        pieces: list[_Piece] = []
+        for row, shared in zip(self._rows, self._tree.shared.tolist(), strict=True):
+            path = self._path(shared)
+            if pieces and self._fits(pieces[-1], row.size - path.size, row.cost - path.cost, limit):
+                pieces[-1] = pieces[-1].joined([row], path)
+            else:
+                pieces.append(row)
+        return pieces
+
+    def by_length(self, limit: float) -> list[_Piece]:
+        """Join rows of similar length, each of which is padded to the longest and then costs as much as that."""
+        pieces: list[_Piece] = []
+        lengths, may_be_padded = self._tree.lengths.tolist(), self._batching.pads_up_to
+        for place in np.argsort(-self._tree.lengths, kind="stable").tolist():
+            first = pieces[-1].places[0] if pieces else place
+            longest, padded = lengths[first], self._rows[first]._replace(places=[place])
+            is_alike = longest - lengths[place] <= max(_MOST_PADDING * longest, _HARMLESS_PADDING)
+            if pieces and is_alike and longest <= may_be_padded and self._fits(pieces[-1], *padded[:2], limit):
+                pieces[-1] = pieces[-1].joined([padded], self._path(0))
+            else:
+                pieces.append(self._rows[place])
+        return pieces
+
+    def _fits(self, piece: _Piece, size: int, cost: float, limit: float) -> bool:
+        return piece.size + size <= self._budget and piece.cost + cost <= limit
+
+
+def _most_even(cut: Callable[[float], list[_Piece]], count: int, low: float, high: float) -> list[_Piece] | None:
+    """Search for the lowest limit on a piece's cost, between `low` and `high`, at which `count` pieces are enough."""
+    best = None
+    while high > low * (1 + _PRECISION):
+        limit = math.sqrt(low * high)
+        if len(pieces := cut(limit)) <= count:
+            best, high = pieces, min(limit, max(piece.cost for piece in pieces))
+        else:
+            low = limit
     return best
 
 
-def _move(
-    piece: _Piece, giver: list[_Piece], taker: list[_Piece], gap: float, budget: int
-) -> tuple[list[_Piece], list[_Piece]]:
-    """Move rows of `piece` from giver to taker to bring their costs closest, and return both new lists of pieces."""
-    twin = next((other for other in taker if other.prefix == piece.prefix), None)
-    gap -= 0 if twin else piece.prompt.cost
-    room, moved = budget - (twin.size if twin else piece.prompt.size), {}
-    for row, response in sorted(piece.responses.items(), key=lambda item: -item[1].cost):
-        if response.cost < gap and response.size <= room:
-            gap, room, moved[row] = gap - 2 * response.cost, room - response.size, response
-    if not moved:
-        return giver, taker
-    left = piece.of(row for row in piece.responses if row not in moved)
-    arrived = _Piece(piece.prefix, piece.prompt, (twin.responses if twin else {}) | moved)
-    giver = [other for other in giver if other is not piece] + [left] * bool(left.responses)
-    return giver, [other for other in taker if other is not twin] + [arrived]
+def _duration(pieces: Sequence[_Piece], ranks: int) -> float:
+    """Return the cost of each round's slowest micro-batch, added up."""
+    return sum(sorted((piece.cost for piece in pieces), reverse=True)[::ranks])
 
 
-def _fill_bins(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+def _fill_bins(sizes: Sequence[float], capacity: float) -> list[list[int]]:
     """Pack the items into bins by best-fit decreasing. An item over the capacity gets a bin to itself."""
     bins: list[list[int]] = []
-    room: list[tuple[int, int]] = []  # (space left, bin), sorted.
+    room: list[tuple[float, int]] = []  # (space left, bin), sorted.
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
         tightest = bisect_left(room, (sizes[item], 0))
         if tightest < len(room):

@@ -1,7 +1,7 @@
 """Ring attention: a rank keeps its own queries, and fetches the keys and values of all tokens a head at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -35,7 +35,7 @@ def deal_segments(segments: Sequence[Segment], ranks: int) -> list[list[Segment]
             rank = min(number, 2 * ranks - 1 - number)
             if stop > start:
                 queries = range(held[rank], held[rank] + stop - start)
-                dealt[rank].append(Segment(queries, segment.own[:stop], segment.prompt))
+                dealt[rank].append(replace(segment, queries=queries, own=segment.own[:stop]))
                 held[rank] = queries.stop
     return dealt
 
@@ -47,14 +47,24 @@ class RingAttention:
     holder_order: Tensor  # For each packed token, its index in the concatenation of all ranks' tokens.
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        layer: int,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        def attend(queries: Tensor, own_keys: Tensor, own_values: Tensor) -> Tensor:
-            gathered = AllGather.apply(torch.cat([own_keys, own_values], dim=1), self.group)
-            keys, values = gathered.flatten(0, 1).index_select(0, self.holder_order).chunk(2, dim=1)
-            return self.inner(queries, keys, values, scale, window, layer)
+        def attend(queries: Tensor, own_keys: Tensor, own_values: Tensor, own_sinks: Tensor | None = None) -> Tensor:
+            gathered = AllGather.apply(torch.cat([own_keys, own_values], dim=2), self.group)
+            in_order = gathered.flatten(0, 1).index_select(0, self.holder_order)
+            keys, values = in_order.split([key.shape[2], value.shape[2]], dim=2)
+            return self.inner(queries, keys, values, scale, window, layer, softcap, own_sinks)
 
-        heads = zip(*(part.chunk(key.shape[1], dim=1) for part in (query, key, value)), strict=True)
+        parts = [part.chunk(key.shape[1], dim=1) for part in (query, key, value)]
+        heads = zip(*parts, *([] if sinks is None else [sinks.chunk(key.shape[1])]), strict=True)
         # Gather the keys and values again in the backward pass. If saved, they would take full memory on every rank.
         return torch.cat(
             [checkpoint(attend, *head, use_reentrant=False, preserve_rng_state=False) for head in heads], 1

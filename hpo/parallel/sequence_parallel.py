@@ -1,6 +1,7 @@
 """One rank's share of a packed sequence that several ranks run together."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ class SequenceShare:
     wanted: Tensor  # A mask of the requested predictors that lie in this share.
     places: Tensor  # The indices of those predictors within the share.
     group: ProcessGroup | None = None
+    # The packed index of each of this rank's tokens, or None if it has them all. Fillers lie past the end.
+    tokens: Tensor | None = None
+    recurrence: Any = None
 
     def whole(self, values: Tensor) -> Tensor:
         """Combine the ranks' values, one for each of `places`, so that every rank has a value for each predictor."""
@@ -53,4 +57,4 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
     input_ids, position_ids = (pad(part, (0, len(filler)))[own] for part in (packed.input_ids, packed.position_ids))
     places = holder_order[predictors] - group.rank() * len(own)
     wanted = (places >= 0) & (places < len(own))
-    return SequenceShare(input_ids, position_ids, attention, wanted, places[wanted], group)
+    return SequenceShare(input_ids, position_ids, attention, wanted, places[wanted], group, own)

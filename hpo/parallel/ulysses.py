@@ -16,7 +16,15 @@ class UlyssesAttention:
     group: ProcessGroup
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        layer: int,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         ranks, kv_heads = self.group.size(), key.shape[1]
         if (copies := math.lcm(kv_heads, ranks) // kv_heads) > 1:  # Every rank needs the KV heads of its queries.
@@ -25,5 +33,6 @@ class UlyssesAttention:
             AllToAll.apply(part.unflatten(1, (ranks, -1)).transpose(0, 1), self.group).flatten(0, 1)
             for part in (query, key, value)
         )
-        output = self.inner(query, key, value, scale, window, layer)
+        own_sinks = None if sinks is None else sinks.chunk(ranks)[self.group.rank()]
+        output = self.inner(query, key, value, scale, window, layer, softcap, own_sinks)
         return AllToAll.apply(output.unflatten(0, (ranks, -1)), self.group).transpose(0, 1).flatten(1, 2)

@@ -25,13 +25,12 @@ class Batching:
     max_rows: int | None = None
     key: str = ""  # The key that sets the size, for messages.
     split: SequenceSplit = field(default_factory=SequenceSplit)  # The ranks that run one micro-batch together.
+    is_padded: bool = False  # Whether rows are padded to the longest, and not packed.
+    pads_up_to: float = math.inf  # A longer row would change the results of those beside it, so it runs alone.
 
-    def unpacked(self, workers: int) -> "Batching":
-        """Return what this becomes for a model on the plain path, whose rows each take a forward pass."""
-        if workers == 1:
-            return replace(self, share_prefix=False)
-        # FSDP needs as many forward passes on each rank, and the planner evens out only the micro-batches.
-        return replace(self, share_prefix=False, max_tokens=None, max_rows=1, key="the plain path on several workers")
+    def unpacked(self, workers: int = 1, pads_up_to: float = math.inf) -> "Batching":
+        """Return what this becomes for a model on the plain path. It is the same on any number of `workers`."""
+        return replace(self, share_prefix=False, is_padded=True, pads_up_to=pads_up_to)
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
     def batching(role: RoleSpec, own: _Sizes) -> Batching:
         shares = roles.model.share_prefix and role.model(config).share_prefix
         packed = _batching(own, actor_sizes, shares, config, placement(role).split)
-        return packed.unpacked(placement(role).pool.workers) if plain_because.get(role.name) else packed
+        return packed.unpacked() if plain_because.get(role.name) else packed
 
     def log_prob_batching(role: RoleSpec) -> Batching:
         return batching(role, _log_prob_sizes(role.settings(config), role.key, placement(role)))

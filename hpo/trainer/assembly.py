@@ -237,7 +237,7 @@ class _Job:
         """Start the engine and the episodes' event loop. Without an actor, the engine reads the weights itself."""
         config, model = self._config, self._config.actor_rollout_ref.model
         if reason := why_not_packed(model, load_model_config(model)):
-            logger.info(f"This model takes the plain path, one row at a time, because {reason}.")
+            logger.info(f"This model takes the plain path, in padded batches that share no tokens, because {reason}.")
         setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=bool(actor))
         engine = self._launcher.start_engine(setup, actor.workers if actor else None)
         renderer = PromptRenderer(self._tokenizer, config.data, escapes_control_tokens=self._escapes)

@@ -1,5 +1,6 @@
 """What every role with a model shares: loading it onto the ranks, and running it over planned micro-batches."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -75,10 +76,11 @@ class ModelTraits:
     costs: CostModel
     pass_columns: tuple[str, ...] = ROW_COLUMNS  # The columns that each of the worker's passes reads.
     loss_columns: tuple[str, ...] = ()  # The columns that its update reads besides those.
+    pads_up_to: float = math.inf  # On the plain path, the longest row that may run beside others.
 
 
 class ModelWorker(Worker, ABC):
-    """One rank of a role. A call brings ragged rows, and in `meta_info` their `micro_batches` and their `split`."""
+    """One rank of a role. A call brings ragged rows, and in `meta_info` their `micro_batches`, `trees` and `split`."""
 
     pass_columns: tuple[str, ...] = ROW_COLUMNS
 
@@ -140,9 +142,8 @@ class ModelWorker(Worker, ABC):
 
     @register(execute_mode=Execute.RANK_ZERO)
     def traits(self) -> ModelTraits:
-        return ModelTraits(
-            is_packed(self.module.model), CostModel.of(self.module.model), self.pass_columns, self.loss_columns()
-        )
+        model, columns = self.module.model, (self.pass_columns, self.loss_columns())
+        return ModelTraits(is_packed(model), CostModel.of(model), *columns, self.module.pads_up_to)
 
     def loss_columns(self) -> tuple[str, ...]:
         """Return the columns that this role's loss reads. The controller sends no others, and checks for these."""
@@ -163,14 +164,12 @@ class ModelWorker(Worker, ABC):
 
     def _micro_batches(self, data: DataProto) -> Iterator[MicroBatch]:
         split: SequenceSplit = data.meta_info["split"]
-        for places in data.meta_info["micro_batches"]:
+        for places, tree in zip(data.meta_info["micro_batches"], data.meta_info["trees"], strict=True):
             part = Batch.of(data[places])
             if places:
                 mask = pad_rows(part.response_mask).to(self.device, torch.bool)
                 temperatures = list(part.temperatures) if part.has(Batch.temperatures) else []
-                rows = Rows(
-                    list(part.prompt_ids), list(part.response_ids), list(part.prefix), mask, split, temperatures
-                )
+                rows = Rows(list(part.prompt_ids), list(part.response_ids), tree, mask, split, temperatures)
             else:  # The other ranks need this one's shards of each layer, so it runs one untrained token.
                 token = [np.zeros(1, dtype=np.int64)]
                 rows = Rows(token, token, [0], torch.zeros(1, 1, dtype=torch.bool, device=self.device), split)

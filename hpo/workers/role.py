@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hpo.attention.prefix_tree import PrefixTree
 from hpo.batch.batch import Batch
-from hpo.parallel.micro_batches import plan_micro_batches, prefix_numbers
+from hpo.parallel.micro_batches import plan_trees, tree_flops
 from hpo.plan.passes import Batching, Updates
 from hpo.protocol import DataProto
 from hpo.single_controller import WorkerGroup
@@ -25,6 +26,7 @@ class Trained:
     outputs: Batch = field(default_factory=Batch)  # The first update's log-probs, before any weight moved.
     tokens: int = 0
     flops: float = 0.0
+    tokens_saved: int = 0  # How many more it would have computed if rows shared none.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class _Result:
     columns: Batch  # In the order of the rows that were given.
     reports: list[dict[str, Any]]  # Each rank's `meta_info`.
     flops: float
+    tokens_saved: int
 
 
 class Role:
@@ -67,6 +70,7 @@ class Role:
                     history[name].append(value)
                 trained.tokens += sum(report["tokens"] for report in result.reports)
                 trained.flops += result.flops
+                trained.tokens_saved += result.tokens_saved
                 if epoch == number == 0:
                     trained.outputs = result.columns
         self.workers.end_phase()
@@ -86,27 +90,36 @@ class Role:
     def _call(self, method: str, data: Batch, batching: Batching) -> _Result:
         self.before_pass()
         if not self._traits.packs_rows:  # The plan has said so too, unless it could not read the model's config.
-            batching = batching.unpacked(self.workers.world_size)
-        sharers = batching.split.size
-        prefixes = prefix_numbers(data.uid, data.prompt_ids) if batching.share_prefix else range(len(data))
-        data.prefix = np.array(prefixes, dtype=np.int64)
-        prompts, responses = [*map(len, data.prompt_ids)], [*map(len, data.response_ids)]
-        costs = self._traits.costs
-        plan = plan_micro_batches(prefixes, prompts, responses, batching, self.workers.world_size // sharers, costs)
+            batching = batching.unpacked(pads_up_to=self._traits.pads_up_to)
+        sharers, costs = batching.split.size, self._traits.costs
+        predicted = [int(np.count_nonzero(mask)) for mask in data.response_mask]
+        plan = plan_trees(_tree(data, batching), predicted, batching, self.workers.world_size // sharers, costs)
 
-        parts, order, flops = [], [], 0.0
-        for micro_batches in plan:
-            part, ends = data[[*chain(*micro_batches)]], accumulate(map(len, micro_batches), initial=0)
+        parts, order = [], []
+        for trees in plan:
+            rows = [row for tree in trees for row in sorted(tree.rows.tolist())]
+            part, ends = data[rows], accumulate((len(tree.rows) for tree in trees), initial=0)
             part.meta_info |= {"micro_batches": [[*range(*span)] for span in pairwise(ends)], "split": batching.split}
-            part.meta_info["size_key"] = batching.key
+            part.meta_info |= {"trees": [tree.renumbered() for tree in trees], "size_key": batching.key}
             parts += [part] * sharers
-            for rows in micro_batches:
-                order += rows
-                flops += sum(map(costs.of_prompt, {prefixes[row]: prompts[row] for row in rows}.values()))
-                flops += sum(costs.of_response(prompts[row], responses[row]) for row in rows)
+            order += rows
         results = getattr(self.workers, method)(parts)
         joined = Batch.of(DataProto.concat([result.select(meta_info_keys=()) for result in results if len(result)]))
-        return _Result(joined[np.argsort(order)] if len(joined) else joined, [r.meta_info for r in results], flops)
+        return _Result(
+            joined[np.argsort(order)] if len(joined) else joined,
+            [result.meta_info for result in results],
+            sum(tree_flops(tree, predicted, costs) for tree in chain(*plan)),
+            sum(int(tree.shared.sum()) for tree in chain(*plan)),
+        )
+
+
+def _tree(data: Batch, batching: Batching) -> PrefixTree:
+    prompts, responses = list(data.prompt_ids), list(data.response_ids)
+    if batching.share_prefix:
+        return PrefixTree.of(prompts, responses)
+    return PrefixTree.unshared(
+        [len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)]
+    )
 
 
 def mini_batch_numbers(batch: Batch, updates: Updates) -> np.ndarray:

@@ -1,93 +1,85 @@
-import sys
-from types import SimpleNamespace
+"""Attention over a tree equals softmax with an explicit mask, on every kernel, with little work to spare."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention import varlen
-from torch.utils.checkpoint import checkpoint
 
-from hpo.attention import blocks as attention_blocks
-from hpo.attention import varlen as attention_varlen
-from hpo.attention.blocks import BlockAttention, blocks_of
-from hpo.attention.packing import pack
-from hpo.attention.varlen import (
-    VarlenAttention,
-    best_kernel,
-    check_kernel,
-    flash_attn_kernel,
-    sdpa_kernel,
-    torch_kernel,
-)
-from hpo.errors import HpoError
+from hpo.attention import calls
+from hpo.attention.blocks import blocks_of
+from hpo.attention.kernels import CPU_FLASH, PRODUCTS, TORCH_FLASH
+from hpo.attention.merging import TreeAttention
 from hpo.parallel.ring import deal_segments
-from tests.support.plain import needs_gpu
+from tests.support.attention import CPU, ManyBlocks, dense_attention, pack_groups, pack_texts, visible_pairs
+from tests.support.trees import random_texts
 
-CPU = torch.device("cpu")
-group_shapes = st.lists(
-    st.tuples(st.integers(1, 12), st.lists(st.integers(0, 12), min_size=1, max_size=3)), min_size=1, max_size=3
-)
-
-
-def pack_shapes(shapes):
-    rows = [(np.zeros(prompt), np.zeros(n), number) for number, (prompt, lengths) in enumerate(shapes) for n in lengths]
-    return pack(*zip(*rows, strict=True), CPU)
+trees = st.builds(random_texts, st.integers(0, 999), rows=st.integers(4, 9), depth=st.sampled_from([0, 0, 7]))
+windows = st.none() | st.integers(1, 16)
+KERNELS = pytest.mark.parametrize("kernel", [CPU_FLASH, PRODUCTS, ManyBlocks()], ids=lambda kernel: kernel.name)
 
 
-def dense_mask(packed, window):
-    size = len(packed.input_ids)
-    allowed = torch.zeros(size, size, dtype=torch.bool)
-    for segment in packed.segments:
-        allowed[segment.own.start : segment.own.stop, [*segment.prompt, *segment.own]] = True
-    distance = packed.position_ids[:, None] - packed.position_ids
-    return allowed & (distance >= 0) & (distance < (window or size))
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(calls, "_TILE", 5)
 
 
-def dense_attention(q, k, v, mask, scale):
-    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k).mul(scale).masked_fill(~mask, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
-
-
-@pytest.mark.parametrize("form", [BlockAttention, lambda segments: VarlenAttention(segments, CPU)])
-@given(shapes=group_shapes, window=st.none() | st.integers(1, 16))
-def test_outputs_and_gradients_equal_a_dense_mask(form, shapes, window):
-    packed, generator = pack_shapes(shapes), torch.Generator().manual_seed(0)
-    q, k, v, upstream = (
-        torch.randn(len(packed.input_ids), heads, 8, dtype=torch.float64, generator=generator, requires_grad=True)
-        for heads in (4, 2, 2, 4)
+def assert_equals_a_dense_mask(attend, texts, window, softcap, has_sinks, value_size):
+    packed, generator = pack_texts(texts), torch.Generator().manual_seed(0)
+    tokens = len(packed.input_ids)
+    shapes = (tokens, 4, 8), (tokens, 2, 8), (tokens, 2, value_size), (4,), (tokens, 4, value_size)
+    q, k, v, sinks, upstream = (
+        torch.randn(shape, dtype=torch.float64, generator=generator, requires_grad=True) for shape in shapes
     )
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (attention_blocks, attention_varlen):
-            patch.setattr(module, "_TILE", 5)
-        got = form(packed.segments)(q, k, v, 0.3, window, 0)
-    want = dense_attention(q, k, v, dense_mask(packed, window), 0.3)
+    sinks, leaves = (sinks, (q, k, v, sinks)) if has_sinks else (None, (q, k, v))
+    got = attend(packed.segments, q, k, v, 0.3, window, 0, softcap, sinks)
+    want = dense_attention(q, k, v, visible_pairs(packed, window), 0.3, softcap, sinks)
     torch.testing.assert_close(got, want)
-    torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (got, want)))
+    torch.testing.assert_close(*(torch.autograd.grad(output, leaves, upstream) for output in (got, want)))
 
 
-@pytest.mark.parametrize("form", [BlockAttention, lambda segments: VarlenAttention(segments, CPU)])
-@given(shapes=group_shapes, window=st.none() | st.integers(1, 16), ranks=st.integers(2, 4))
-def test_the_rings_pieces_add_up_to_a_dense_mask(form, shapes, window, ranks):
-    packed, generator = pack_shapes(shapes), torch.Generator().manual_seed(0)
-    q, k, v, upstream = (
-        torch.randn(len(packed.input_ids), heads, 8, dtype=torch.float64, generator=generator, requires_grad=True)
-        for heads in (4, 2, 2, 4)
-    )
-    dealt = deal_segments(packed.segments, ranks)
-    places = [[place for piece in pieces for place in piece.own[-len(piece.queries) :]] for pieces in dealt]
-    assert max(map(len, places)) - min(map(len, places)) <= 1
-    parts = [form(pieces)(q[own], k, v, 0.3, window, 0) for pieces, own in zip(dealt, places, strict=True) if own]
-    got = torch.cat(parts)[np.argsort(np.concatenate(places))]
-    want = dense_attention(q, k, v, dense_mask(packed, window), 0.3)
-    torch.testing.assert_close(got, want)
-    torch.testing.assert_close(*(torch.autograd.grad(output, (q, k, v), upstream) for output in (got, want)))
+@KERNELS
+@given(texts=trees, window=windows, capped=st.booleans(), has_sinks=st.booleans(), values=st.sampled_from([8, 5, 11]))
+def test_outputs_and_gradients_equal_a_dense_mask(kernel, texts, window, capped, has_sinks, values):
+    def attend(segments, *arguments):
+        return TreeAttention(segments, kernel)(*arguments)
+
+    assert_equals_a_dense_mask(attend, texts, window, 0.7 if capped and kernel.has_softcap else None, has_sinks, values)
+
+
+@KERNELS
+@given(texts=trees, window=windows, ranks=st.integers(2, 4), has_sinks=st.booleans())
+def test_the_rings_pieces_add_up_to_a_dense_mask(kernel, texts, window, ranks, has_sinks):
+    def attend(segments, q, *others):
+        dealt = deal_segments(segments, ranks)
+        places = [[place for piece in pieces for place in piece.own[-len(piece.queries) :]] for pieces in dealt]
+        assert max(map(len, places)) - min(map(len, places)) <= 1
+        parts = [TreeAttention(pieces, kernel)(q[own], *others) for pieces, own in zip(dealt, places, strict=True)]
+        return torch.cat(parts)[np.argsort(np.concatenate(places))]
+
+    assert_equals_a_dense_mask(attend, texts, window, None, has_sinks, 8)
+
+
+@given(seed=st.integers(0, 999), window=windows)
+def test_the_blocks_of_a_deep_tree_hold_each_visible_pair_once(seed, window):
+    packed = pack_texts(random_texts(seed, rows=20, depth=50))
+    counts = np.zeros([len(packed.input_ids)] * 2, dtype=int)
+    for block in blocks_of(packed.segments, window):
+        ones = np.ones((len(block.queries), len(block.keys)), dtype=int)
+        counts[np.ix_(block.queries, block.keys)] += (
+            np.triu(np.tril(ones), 1 - (window or 999)) if block.causal else ones
+        )
+    assert (counts == visible_pairs(packed, window).numpy()).all()
+
+
+def test_a_soft_cap_is_refused_by_a_kernel_that_lacks_it():
+    q = torch.zeros(3, 1, 8)
+    with pytest.raises(ValueError, match="soft cap cannot be applied by the CPU kernel"):
+        TreeAttention(pack_groups([(2, [1])]).segments, CPU_FLASH)(q, q, q, 1.0, None, 0, softcap=2.0)
 
 
 def test_the_rings_ranks_get_equal_causal_work():
-    packed = pack_shapes([(8192, [4000, 100, 900]), (77, [3000])])
+    packed = pack_groups([(8192, [4000, 100, 900]), (77, [3000])])
     pairs = [
         sum(int((packed.position_ids[piece.own[-len(piece.queries) :]] + 1).sum()) for piece in pieces)
         for pieces in deal_segments(packed.segments, 4)
@@ -95,160 +87,42 @@ def test_the_rings_ranks_get_equal_causal_work():
     assert max(pairs) < 1.005 * min(pairs)
 
 
+def size(index):
+    return index.stop - index.start if isinstance(index, slice) else len(index)
+
+
 @pytest.mark.parametrize(("window", "slack"), [(None, 1.001), (2048, 1.3)])
-def test_blocks_cover_little_more_than_the_real_pairs(window, slack):
-    prompt, response = 16384, 1024
-    segments = pack_shapes([(prompt, [response] * 8)]).segments
-    positions = np.concatenate([np.arange(prompt), *[prompt + np.arange(response)] * 8])
-    real = np.minimum(positions + 1, window or np.inf).sum()
+def test_the_cpus_calls_cover_little_more_than_the_real_pairs(window, slack, monkeypatch):
+    monkeypatch.undo()
+    packed = pack_groups([(16384, [1024] * 8)])
+    real = np.minimum(packed.position_ids.numpy() + 1, window or np.inf).sum()
     covered = sum(
-        (b.queries.stop - b.queries.start) * (b.keys.stop - b.keys.start) / (2 if b.causal else 1)
-        for b in blocks_of(segments, window)
+        size(call.queries) * size(call.keys) / (2 if call.causal and not call.window else 1)
+        for call in TreeAttention(packed.segments, CPU_FLASH).calls(CPU_FLASH, window, CPU)
     )
     assert real / 1.001 <= covered <= real * slack
 
 
-def documented_kernel(q, k, v, query_offsets, key_offsets, max_q, max_k, scale, left, align_bottom_right=True):
-    """What flash-attn and torch document of their variable-length kernels."""
-    assert query_offsets.dtype == key_offsets.dtype == torch.int32
-    assert (max_q, max_k) == (query_offsets.diff().max(), key_offsets.diff().max())
-    outputs = []
-    for queries, keys, values in zip(
-        q.tensor_split(query_offsets[1:-1].long()),
-        *(x.tensor_split(key_offsets[1:-1].long()) for x in (k, v)),
-        strict=True,
-    ):
-        shift = (len(keys) - len(queries)) * align_bottom_right
-        distance = torch.arange(len(queries))[:, None] + shift - torch.arange(len(keys))
-        outputs.append(
-            dense_attention(queries, keys, values, (distance >= 0) & ((distance <= left) | (left < 0)), scale)
-        )
-    return torch.cat(outputs)
+def gpu_work(packed, window=None):
+    """The number of calls in a layer on a GPU, and the number of keys that they read for each token."""
+    made = TreeAttention(packed.segments, TORCH_FLASH).calls(TORCH_FLASH, window, CPU)
+    return len(made), sum(size(call.keys) for call in made) / len(packed.input_ids)
 
 
-def test_the_fused_kernels_get_arguments_that_mean_the_right_thing(monkeypatch):
-    calls = []
-
-    def flash_attn_varlen_func(*arguments, softmax_scale, causal, window_size):
-        calls.append(causal)
-        return documented_kernel(*arguments, softmax_scale, window_size[0])
-
-    def varlen_attn(*arguments, scale, window_size):
-        calls.append(window_size[1] == 0)
-        return documented_kernel(*arguments, scale, window_size[0])
-
-    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    check_kernel(flash_attn_kernel, CPU, torch.float32)
-    check_kernel(torch_kernel, CPU, torch.float32)
-    assert calls == [True] * 8
+@pytest.mark.parametrize(("window", "most_calls"), [(None, 2), (128, 9), (4096, 9)])
+def test_a_prompts_keys_are_not_copied_for_each_response(window, most_calls):
+    count, keys = gpu_work(pack_groups([(8192, np.random.default_rng(0).integers(1, 64, 64))]), window)
+    assert count <= most_calls and keys < 2
 
 
-def test_torchs_own_kernel_accepts_the_call():
-    meta = torch.device("meta")  # Runs torch's checks of arguments and shapes, with no GPU.
-    q, k, v = (torch.empty(20, heads, 64, device=meta, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
-    VarlenAttention(pack_shapes([(9, [4, 7])]).segments, meta, torch_kernel)(q, k, v, 0.125, 5, 0).sum().backward()
-    assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+def test_rows_that_share_nothing_take_one_call_and_no_copy():
+    packed = pack_groups([(50, [9]), (7, [300]), (1, [1])])
+    (call,) = TreeAttention(packed.segments, TORCH_FLASH).calls(TORCH_FLASH, 64, CPU)
+    assert call.queries == call.keys == slice(0, 368)
 
 
-def test_a_kernel_with_the_wrong_alignment_is_caught():
-    def top_left(q, k, v, sequences, scale, window):
-        return documented_kernel(q, k, v, *sequences.kernel_arguments(), scale, -1, align_bottom_right=False)
-
-    with pytest.raises(HpoError, match="top_left disagrees"):
-        check_kernel(top_left, CPU, torch.float32)
-
-
-def top_left_when_long(q, k, v, sequences, scale, window):
-    is_short = max(sequences.query_lengths) <= 128
-    return documented_kernel(q, k, v, *sequences.kernel_arguments(), scale, (window or 0) - 1, is_short)
-
-
-def wide_window_when_long(q, k, v, sequences, scale, window):
-    return sdpa_kernel(q, k, v, sequences, scale, window and window + (max(sequences.query_lengths) > 128))
-
-
-def half_the_keys_gradient(q, k, v, sequences, scale, window):
-    return sdpa_kernel(q, (k + k.detach()) / 2, v, sequences, scale, window)
-
-
-def not_a_number(q, k, v, sequences, scale, window):
-    return sdpa_kernel(q, k, v, sequences, scale, window) * torch.nan
-
-
-@pytest.mark.parametrize(
-    ("kernel", "message"),
-    [
-        (top_left_when_long, "the output, for a prompt of 200 tokens and no window"),
-        (wide_window_when_long, "a prompt of 200 tokens and a window of 140"),
-        (half_the_keys_gradient, "the keys' gradient"),
-        (not_a_number, "the output"),
-    ],
-)
-def test_a_kernel_is_checked_on_long_sequences_and_in_its_gradients(kernel, message):
-    with pytest.raises(HpoError, match=message):
-        check_kernel(kernel, CPU, torch.float32)
-
-
-def test_rounding_to_bfloat16_stays_far_within_the_checks_tolerance(monkeypatch):
-    monkeypatch.setattr(attention_varlen, "_TOLERANCE", 0.015)
-    check_kernel(sdpa_kernel, CPU, torch.bfloat16)
-    monkeypatch.setattr(attention_varlen, "_TOLERANCE", 0.001)
-    with pytest.raises(HpoError, match="disagrees"):
-        check_kernel(sdpa_kernel, CPU, torch.bfloat16)
-
-
-def test_the_check_runs_wherever_a_layer_is_first_called():
-    unchecked = [sdpa_kernel]
-
-    def layer(states):
-        if unchecked:  # As with `best_kernel`, the layer's recomputation does not check again.
-            check_kernel(unchecked.pop(), CPU, torch.float32)
-        return states.exp()
-
-    states = torch.zeros(2, requires_grad=True)
-    checkpoint(layer, states, use_reentrant=False).sum().backward()
-    assert states.grad.tolist() == [1, 1]
-    with torch.inference_mode(), pytest.raises(HpoError, match="the keys' gradient"):
-        check_kernel(half_the_keys_gradient, CPU, torch.float32)
-
-
-@pytest.mark.parametrize(
-    ("source", "chosen", "warning"),
-    [
-        (None, torch_kernel, None),  # flash-attn-4 installs only a subpackage.
-        ("raise ImportError('undefined symbol: _ZN3c10')", torch_kernel, "undefined symbol"),
-        ("def flash_attn_varlen_func(*_, **__): raise RuntimeError('no kernel image')", torch_kernel, "kernel image"),
-        ("def flash_attn_varlen_func(q, k, v, *_, **__): return q + k.sum() + v.sum()", torch_kernel, "disagrees"),
-        ("from torch.nn.attention.varlen import working as flash_attn_varlen_func", flash_attn_kernel, None),
-    ],
-)
-def test_flash_attn_is_used_only_if_it_works(monkeypatch, tmp_path, caplog, source, chosen, warning):
-    def working(*arguments, window_size, scale=None, softmax_scale=None, causal=True):
-        return documented_kernel(*arguments, scale or softmax_scale, window_size[0])
-
-    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
-    if source:
-        (tmp_path / "flash_attn" / "__init__.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(varlen, "varlen_attn", working)
-    monkeypatch.setattr(varlen, "working", working, raising=False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(attention_varlen, "check_kernel", lambda kernel, *_: check_kernel(kernel, CPU, torch.float32))
-    try:
-        assert best_kernel.__wrapped__(torch.device("cuda"), torch.bfloat16) is chosen
-    finally:
-        sys.modules.pop("flash_attn", None)
-    assert warning in caplog.text if warning else not caplog.text
-
-
-@needs_gpu
-@pytest.mark.parametrize("window", [None, 100])
-def test_the_best_gpu_kernel_equals_sdpa(window):
-    segments, device = pack_shapes([(700, [130, 1, 300]), (3, [40])]).segments, torch.device("cuda")
-    q, k, v = (torch.randn(1174, h, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for h in (4, 2, 2))
-    got, want = (VarlenAttention(segments, device, kernel)(q, k, v, 0.125, window, 0) for kernel in (None, sdpa_kernel))
-    torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x, (q, k, v), q.detach()) for x in (got, want)), atol=0.15, rtol=0.05
-    )
+def test_an_episode_of_fifty_turns_takes_a_few_calls():
+    trunk = np.arange(100 + 50 * 40)
+    packed = pack_texts([np.append(trunk[: 100 + turn * 40], np.full(200, -1)) for turn in range(50)])
+    count, keys = gpu_work(packed)
+    assert len(packed.input_ids) == 100 + 49 * 40 + 50 * 200 and count <= 7 and keys < 1.5

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from hpo.attention.varlen import VarlenAttention
+from hpo.attention import interface
+from hpo.attention.kernels import PRODUCTS
 from hpo.checkpoint.exporting import export_model
 from hpo.config.worker_schema import ModelConfig
 from hpo.errors import ConfigError
@@ -16,7 +17,6 @@ from hpo.models.loading import (
     stored_tensors,
 )
 from hpo.models.token_models import ValueModel
-from hpo.parallel import sequence_parallel
 from hpo.protocol import pad_rows
 from tests.support import tiny
 from tests.support.families import assert_matches_transformers, make_rows, policy, results
@@ -24,8 +24,8 @@ from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "mistral"])
-def test_the_gpu_layout_of_attention_equals_transformers(model_folder, name, monkeypatch):
-    monkeypatch.setattr(sequence_parallel, "packed_attention", VarlenAttention)
+def test_attention_by_products_equals_transformers(model_folder, name, monkeypatch):
+    monkeypatch.setattr(interface, "kernel_for", PRODUCTS)
     assert_matches_transformers(policy(model_folder(name)), load_plain(model_folder(name)), make_rows())
 
 

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpo.attention.packing import pack
+from hpo.attention.prefix_tree import PrefixTree
 from hpo.parallel.flops import CostModel
-from hpo.parallel.micro_batches import plan_micro_batches, prefix_numbers
+from hpo.parallel.micro_batches import plan_trees, tree_flops
 from hpo.plan.passes import Batching
+from hpo.retired.micro_batches import plan_micro_batches, prefix_numbers
+from tests.support.trees import random_tree_rows
 
 TOKENS = CostModel(token=1)
 groups = st.lists(
@@ -48,7 +49,7 @@ def test_a_long_group_is_split_as_little_as_the_budget_allows():
     assert sum(65536 + 4096 * len(rows) for rows in plan) == 163_840
 
 
-@pytest.mark.parametrize(("ranks", "sizes"), [(1, [[2, 2, 1]]), (2, [[2, 1], [1, 1]]), (6, [[1]] * 5 + [[0]])])
+@pytest.mark.parametrize(("ranks", "sizes"), [(1, [[2, 2, 1]]), (2, [[2, 0], [2, 1]]), (6, [[1]] * 5 + [[0]])])
 def test_a_fixed_size_counts_rows(ranks, sizes):
     plan = plan_micro_batches(range(5), [9] * 5, [9] * 5, Batching(False, max_rows=2), ranks)
     assert [[len(rows) for rows in own] for own in plan] == sizes
@@ -96,32 +97,51 @@ def test_rows_share_a_prefix_when_group_and_tokens_are_the_same():
     assert prefix_numbers("aaab", prompts) == [0, 0, 1, 2]
 
 
-@given(shapes=groups, order=st.randoms(use_true_random=False))
-def test_each_response_token_is_predicted_from_the_token_before_it(shapes, order):
-    rows = [
-        (np.arange(p) + 1000 * g, np.arange(n) + 10_000 * (i + 1), g)
-        for i, (g, p, n) in enumerate(zip(*flatten(shapes), strict=True))
-    ]
-    order.shuffle(rows)
-    packed = pack(*zip(*rows, strict=True), torch.device("cpu"))
-    assert len(packed.input_ids) == sum(prompt + sum(lengths) for prompt, lengths in shapes)
-    assert packed.input_ids[packed.predictors].tolist() == [t for p, r, _ in rows for t in [p[-1], *r[:-1]]]
-    assert packed.position_ids[packed.predictors].tolist() == [
-        len(p) - 1 + i for p, r, _ in rows for i in range(len(r))
-    ]
+@given(seed=st.integers(0, 999), depth=st.sampled_from([0, 50]), budget=st.integers(1, 300), ranks=st.integers(1, 5))
+def test_a_cut_tree_keeps_the_invariants(seed, depth, budget, ranks):
+    rows = random_tree_rows(seed, rows=20, depth=depth)
+    whole, predicted = PrefixTree.of(rows.prompts, rows.responses), [*map(len, rows.responses)]
+    plan = plan_trees(whole, predicted, Batching(True, budget), ranks, CostModel(9, 3, 1))
+    assert len(plan) == ranks and len({len(own) for own in plan}) == 1
+    assert all(any(len(tree.rows) for tree in members) for members in zip(*plan, strict=True))
+    trees = [tree for own in plan for tree in own]
+    assert sorted(row for tree in trees for row in tree.rows) == list(range(len(predicted)))
+    assert all(tree.tokens <= budget or len(tree.rows) == 1 for tree in trees)
+    assert ranks > 1 or whole.tokens > budget or len(trees) == 1
 
 
-@given(shapes=st.lists(st.tuples(st.integers(1, 5), st.lists(st.integers(0, 4), min_size=1, max_size=3)), min_size=1))
-def test_each_packed_token_sees_its_own_row_up_to_itself(shapes):
-    rows = [
-        (np.arange(p) + 10 * g, np.arange(n) + 10_000 * (i + 1), g)
-        for i, (g, p, n) in enumerate(zip(*flatten(shapes), strict=True))
-    ]
-    packed = pack(*zip(*rows, strict=True), torch.device("cpu"))
-    ids, contexts = packed.input_ids.tolist(), []
-    for segment in packed.segments:
-        contexts += [tuple(ids[key] for key in (*segment.prompt, *segment.own) if key <= at) for at in segment.queries]
-    assert [context[-1] for context in contexts] == ids
-    assert [len(context) - 1 for context in contexts] == packed.position_ids.tolist()
-    assert set(contexts) == {(*p, *r)[: end + 1] for p, r, _ in rows for end in range(len(p) + len(r))}
-    assert [contexts[at] for at in packed.predictors] == [(*p, *r[:end]) for p, r, _ in rows for end in range(len(r))]
+def with_a_system_prompt(groups, system=2000, samples=8):
+    random = np.random.default_rng(0)
+    prompts = [np.repeat([0, group + 1], [system, 100]) for group in range(groups) for _ in range(samples)]
+    responses = [np.full(random.integers(50, 400), -row) for row in range(len(prompts))]
+    return PrefixTree.of(prompts, responses), [*map(len, responses)]
+
+
+def test_a_system_prompt_is_computed_once_in_each_micro_batch_and_groups_stay_whole():
+    whole, predicted = with_a_system_prompt(64)
+    (trees,) = plan_trees(whole, predicted, Batching(True, 16384), 1, TOKENS)
+    assert len(trees) == np.ceil((whole.tokens - 2000) / (16384 - 2000))
+    assert sum(tree.tokens for tree in trees) == whole.tokens + 2000 * (len(trees) - 1)
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(4, 2), (9, 8), (64, 8), (70, 8), (512, 64)])
+def test_ranks_that_share_a_system_prompt_hardly_wait_for_each_other(groups, ranks):
+    (whole, predicted), costs = with_a_system_prompt(groups), CostModel(5000, 500, 1)
+    plan = plan_trees(whole, predicted, Batching(True, 16384), ranks, costs)
+    work = np.array([[tree_flops(tree, predicted, costs) for tree in own] for own in plan])
+    assert work.max(0).sum() < 1.1 * work.mean(0).sum()
+
+
+def test_a_trees_flops_count_each_token_and_each_pair_once():
+    tree = PrefixTree.of([np.arange(3)] * 2, [np.array([7, 7]), np.array([8])])
+    assert tree_flops(tree, [2, 0], CostModel(1000, 100, 1)) == 6 * 1000 + 2 * 100 + (1 + 2 + 3 + 4 + 5 + 4)
+
+
+@given(lengths=st.lists(st.integers(1, 400), min_size=1), budget=st.integers(1, 2000), ranks=st.integers(1, 3))
+def test_padded_rows_keep_to_the_budget_and_to_their_limit(lengths, budget, ranks):
+    batching = Batching(True, budget).unpacked(pads_up_to=300)
+    plan = plan_trees(PrefixTree.unshared(lengths), lengths, batching, ranks, TOKENS)
+    assert sorted(row for own in plan for tree in own for row in tree.rows) == list(range(len(lengths)))
+    for together in (tree.lengths for own in plan for tree in own if len(tree.rows) > 1):
+        assert len(together) * max(together) <= budget and max(together) <= 300
+        assert min(together) >= min(0.75 * max(together), max(together) - 32)

@@ -161,6 +161,7 @@ class Learner:
         if actor.use_kl_loss:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
         metrics["perf/tokens_computed"] = trained.tokens
+        metrics["perf/tokens_saved"] = trained.tokens_saved
         peak_flop_rate = sum(self.actor.workers.peak_flop_rate())
         metrics["perf/mfu"] = trained.flops / metrics["timing_s/update_actor"] / peak_flop_rate
         return trained.outputs

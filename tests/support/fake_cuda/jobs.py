@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from hpo.attention.varlen import best_kernel
+from hpo.attention.kernel_choice import best_kernel
 from tests.support.fake_cuda import attention, kernels
 from tests.support.fake_cuda.process import until_exit
 

@@ -67,7 +67,7 @@ def serve(descriptor):
 
 
 def _answer(request):
-    from hpo.attention.varlen import best_kernel
+    from hpo.attention.kernel_choice import best_kernel
     from hpo.parallel.flops import peak_flop_rate
 
     for remembers_the_card in (best_kernel, peak_flop_rate):
