@@ -101,12 +101,7 @@ def _delta_net(
     return module.out_proj(output.reshape(len(qkv), -1))
 
 
-def _convolve(convolution: Any, inputs: Tensor, recurrence: Recurrence, layer: int) -> Tensor:
-    if not isinstance(convolution, nn.Conv1d):
-        raise ConfigError(
-            "LoRA cannot adapt the convolution of a recurrent layer, because the layer reads its weight and never "
-            "calls it. Leave the convolution out of target_modules."
-        )
+def _convolve(convolution: nn.Conv1d, inputs: Tensor, recurrence: Recurrence, layer: int) -> Tensor:
     # Mixed precision casts a module's weights when that module is called, and this one is not.
     weight = convolution.weight[:, 0].to(inputs.dtype)
     bias = None if convolution.bias is None else convolution.bias.to(inputs.dtype)
