@@ -1,6 +1,7 @@
 """The one function through which hpo takes over a transformers model's attention.
 
 A forward pass names how its tokens attend by passing `hpo_attention=`, which the model hands down to every layer.
+The recurrent layers of a hybrid model get `hpo_recurrence=` in the same way.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from hpo.attention.arguments import check_sdpa_arguments, refuse_dropped, refuse
 from hpo.attention.kernel_choice import kernel_for
 from hpo.attention.merging import TreeAttention
 from hpo.attention.packing import Segment
+from hpo.recurrent.interface import Recurrence
+from hpo.recurrent.layers import take_over_recurrent_modules
 
 IMPLEMENTATION = "hpo"
 
@@ -45,10 +48,12 @@ def packed_attention(segments: Sequence[Segment], device: torch.device) -> Atten
 def take_over(model: Any) -> None:
     """Prepare a model that hpo has just built, so that its layers mix tokens only as a forward pass tells them to."""
     check_sdpa_arguments(model)
+    if model.config._attn_implementation == IMPLEMENTATION:
+        take_over_recurrent_modules(model)
 
 
 def hidden_states(
-    model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention, recurrence: Any = None
+    model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention, recurrence: Recurrence | None = None
 ) -> Tensor:
     """Run a model's layers, without its head, on [tokens]. Returns [tokens, hidden size]."""
     mixers = {"hpo_attention": attention, "hpo_recurrence": recurrence}
@@ -64,7 +69,7 @@ def _attend(
     attention_mask: Tensor | None,
     *,
     hpo_attention: Attention,
-    hpo_recurrence: Any = None,
+    hpo_recurrence: Recurrence | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -1,7 +1,6 @@
 """One rank's share of a packed sequence that several ranks run together."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +11,10 @@ from hpo.attention.interface import Attention, packed_attention
 from hpo.attention.packing import PackedRows, Segment, places_of
 from hpo.parallel.process_groups import SumOfParts, subgroup
 from hpo.parallel.ring import RingAttention, deal_segments
-from hpo.parallel.ulysses import UlyssesAttention
+from hpo.parallel.ulysses import UlyssesAttention, UlyssesRecurrence
 from hpo.plan.layout import SequenceSplit
+from hpo.recurrent.interface import Recurrence
+from hpo.recurrent.tree import TreeRecurrence
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class SequenceShare:
     group: ProcessGroup | None = None
     # The packed index of each of this rank's tokens, or None if it has them all. Fillers lie past the end.
     tokens: Tensor | None = None
-    recurrence: Any = None
+    recurrence: Recurrence | None = None  # A ring has none, since it cannot run recurrent layers.
 
     def whole(self, values: Tensor) -> Tensor:
         """Combine the ranks' values, one for each of `places`, so that every rank has a value for each predictor."""
@@ -40,10 +41,12 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
     device = packed.input_ids.device
     if split.size == 1:
         attention, wanted = packed_attention(packed.segments, device), torch.ones_like(predictors, dtype=torch.bool)
-        return SequenceShare(packed.input_ids, packed.position_ids, attention, wanted, predictors)
+        whole = TreeRecurrence(packed.segments, device)
+        return SequenceShare(packed.input_ids, packed.position_ids, attention, wanted, predictors, recurrence=whole)
     group, length = subgroup(split.size), len(packed.input_ids)
     filler = range(length, length + -length % split.size)
-    dealt = deal_segments([*packed.segments, *[Segment(filler, filler)] * bool(filler)], split.ring)
+    segments = [*packed.segments, *[Segment(filler, filler)] * bool(filler)]
+    dealt = deal_segments(segments, split.ring)
     order = places_of([piece.own[-len(piece.queries) :] for pieces in dealt for piece in pieces], device)
     holder_order = order.argsort()
 
@@ -52,9 +55,10 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
         attention = RingAttention(attention, subgroup(split.ring, stride=split.ulysses), holder_order)
     if split.ulysses > 1:
         attention = UlyssesAttention(attention, subgroup(split.ulysses))
+    recurrence = UlyssesRecurrence(TreeRecurrence(segments, device), group) if split.ring == 1 else None
 
     own = order.chunk(split.size)[group.rank()]
     input_ids, position_ids = (pad(part, (0, len(filler)))[own] for part in (packed.input_ids, packed.position_ids))
     places = holder_order[predictors] - group.rank() * len(own)
     wanted = (places >= 0) & (places < len(own))
-    return SequenceShare(input_ids, position_ids, attention, wanted, places[wanted], group, own)
+    return SequenceShare(input_ids, position_ids, attention, wanted, places[wanted], group, own, recurrence)

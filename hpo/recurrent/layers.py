@@ -4,7 +4,7 @@ transformers has no interface for these, as it has for attention, and its own co
 kind of module gets a forward pass from this file, which uses the module's weights and the pass's `Recurrence`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
 from hpo.errors import ConfigError, HpoError
+from hpo.families.adapter import FAMILIES
 from hpo.recurrent.interface import Recurrence
 
 Mixer = Callable[[Any, Tensor, Recurrence], Tensor]
@@ -24,14 +25,26 @@ Mixer = Callable[[Any, Tensor, Recurrence], Tensor]
 _RECURRENCE: ContextVar[Recurrence | None] = ContextVar("hpo_recurrence", default=None)
 
 
-def take_over_recurrent_modules(model: nn.Module, class_names: Collection[str]) -> None:
-    """Make the modules of these classes, in this model alone, mix tokens through the pass's `hpo_recurrence`."""
+def take_over_recurrent_modules(model: Any) -> None:
+    """Make the modules that the model's adapter lists, in this model alone, use the pass's `hpo_recurrence`."""
+    adapter = FAMILIES.find(model.config.model_type)
+    if adapter is None or not adapter.recurrent_modules:
+        return
+    found = 0
     for layer in model.modules():
-        modules = [module for module in layer.children() if type(module).__name__ in class_names]
+        modules = [module for module in layer.children() if type(module).__name__ in adapter.recurrent_modules]
         for module in modules:
             module.forward = partial(_mix, module, _mixer_for(module))
         if modules:
             layer.forward = partial(_with_recurrence, layer.forward)
+            found += 1
+    # A module that transformers has renamed would keep its own forward pass, and silently mix the rows.
+    family = adapter(model.config.to_dict())
+    if found < (expected := sum(family.heads(layer) is None for layer in range(model.config.num_hidden_layers))):
+        raise ConfigError(
+            f"This {model.config.model_type} model has {expected} recurrent layers, and {found} of them hold a "
+            f"{' or '.join(adapter.recurrent_modules)}. Its adapter does not suit this version of transformers."
+        )
 
 
 def _with_recurrence(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
