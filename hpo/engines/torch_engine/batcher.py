@@ -64,11 +64,11 @@ class Batcher:
 
     def _admit(self) -> list[Sample]:
         admitted: list[Sample] = []
-        prefill: dict[bytes, int] = {}
+        prefill: dict[bytes | Sample, int] = {}
         while (key := self._next_context()) is not None:
             sample = self._waiting[key][0]
             together = [*self.decoder.samples, *admitted, sample]
-            prefill[key] = len(sample.context)
+            prefill[key if self.decoder.shares_prefill else sample] = len(sample.context)
             if len(together) > self._max_samples or self.decoder.footprint(together) > self.decoder.budget_tokens:
                 break
             if len(prefill) > 1 and sum(prefill.values()) > self._max_prefill_tokens:

@@ -1,6 +1,5 @@
-"""Two ways to get the next token's logits for a changing set of samples."""
+"""The decoder of the families that have an adapter."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,46 +12,10 @@ from hpo.attention.interface import hidden_states, packed_attention
 from hpo.attention.packing import Segment, joined
 from hpo.engines.sample import Sample
 from hpo.engines.torch_engine.decode_attention import DecodeAttention
-from hpo.engines.torch_engine.earlier_turns import EarlierTurns
-from hpo.engines.torch_engine.kv_cache import KVRows, KVShape
+from hpo.engines.torch_engine.decoders.base import Decoder
+from hpo.engines.torch_engine.kv_cache import KVRows
 
 _FIRST_WIDTH = 64  # A sample's row first holds this many tokens. It doubles when full, so copies are rare.
-
-
-class Decoder(ABC):
-    def __init__(self, model: Any, budget_bytes: int) -> None:
-        self.model = model
-        self.shape = KVShape.of(model)
-        self.budget_tokens = budget_bytes // self.shape.bytes_per_token
-        self.earlier = EarlierTurns()
-
-    @property
-    @abstractmethod
-    def samples(self) -> list[Sample]:
-        """Return the running samples, in the order of `advance`'s rows."""
-
-    @abstractmethod
-    def footprint(self, samples: Sequence[Sample]) -> int:
-        """Return how many tokens of cache these samples need, if all run to their length limits together."""
-
-    @abstractmethod
-    def start(self, samples: Sequence[Sample]) -> Tensor:
-        """Add samples to the running ones. Returns the logits of their first tokens."""
-
-    @abstractmethod
-    def advance(self) -> Tensor:
-        """Feed each running sample its last token. Returns the logits of its next."""
-
-    def keep_for_next_turn(self, sample: Sample) -> None:  # noqa: B027
-        """Save a finished sample's keys and values for its episode's next turn. This comes before `remove`."""
-
-    @abstractmethod
-    def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
-        """Forget running samples, and every context that is neither in use nor the one to keep."""
-
-    @abstractmethod
-    def free_memory(self) -> None:
-        """Give up the room that is reserved. No sample is running."""
 
 
 class SharedPrefixDecoder(Decoder):
@@ -172,42 +135,3 @@ class SharedPrefixDecoder(Decoder):
 
 def _end_to_end(lengths: Sequence[int]) -> list[range]:
     return [range(*span) for span in pairwise(accumulate(lengths, initial=0))]
-
-
-class PlainDecoder(Decoder):
-    """This decoder runs each sample by itself, with the model's own cache. It is right for any model, and slow."""
-
-    def __init__(self, model: Any, budget_bytes: int) -> None:
-        super().__init__(model, budget_bytes)
-        self._caches: dict[Sample, dict[str, Any]] = {}
-
-    @property
-    def samples(self) -> list[Sample]:
-        return list(self._caches)
-
-    def footprint(self, samples: Sequence[Sample]) -> int:
-        return sum(len(sample.context) + sample.room for sample in samples)
-
-    def start(self, samples: Sequence[Sample]) -> Tensor:
-        return torch.stack([self._next_logits(sample) for sample in samples])
-
-    def advance(self) -> Tensor:
-        return self.start(self.samples)
-
-    def _next_logits(self, sample: Sample) -> Tensor:
-        cache = self._caches.get(sample, {})
-        unseen = [sample.tokens[-1]] if cache else [*sample.request.prompt_ids, *sample.tokens]
-        last_only = {"logits_to_keep": 1} if self.model._supports_logits_to_keep() else {}
-        output = self.model(
-            input_ids=torch.tensor([unseen], device=self.shape.device), use_cache=True, **cache, **last_only
-        )
-        # Recurrent models have another name for their cache, and a model with neither starts over each time.
-        self._caches[sample] = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
-        return output.logits[0, -1]
-
-    def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
-        for sample in samples:
-            del self._caches[sample]
-
-    def free_memory(self) -> None:
-        """Nothing is reserved beyond the samples' own caches."""
