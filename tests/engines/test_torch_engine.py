@@ -99,7 +99,7 @@ def test_log_probs_equal_transformers_while_samples_come_and_go(make_engine, mod
     assert_log_probs_match(load_plain(model_folder(name)), requests, results)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss"])
 def test_the_gpu_form_of_decode_attention_gives_the_same(make_engine, model_folder, name, monkeypatch):
     monkeypatch.setattr(
         decode_attention, "attend", lambda q, kv, *rest: decode_attention.attend_by_products(q, *kv, *rest)
@@ -178,7 +178,7 @@ def two_turns(engine, edit=lambda ids: ids, between=lambda: None):
     return second, generate(engine, second), sum(sizes) - sum(each.params.max_tokens - 1 for each in second)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "gemma2", "gemma4_text", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_turn_prefills_only_what_is_new(make_engine, model_folder, name, device):
     settings = ["max_num_seqs=4", "dtype=fp32"]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import torch
 
 from hpo.engines.sample import Decode, Sample
-from hpo.engines.torch_engine.decoders import Decoder
+from hpo.engines.torch_engine.decoders.base import Decoder, context_key
 from hpo.engines.torch_engine.sampling import choose_tokens
 
 
@@ -26,7 +26,7 @@ class Batcher:
 
     def add(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
-            self._waiting.setdefault(sample.context_key, deque()).append(sample)
+            self._waiting.setdefault(context_key(sample), deque()).append(sample)
 
     @torch.inference_mode()
     def step(self, version: int) -> list[Sample]:
@@ -69,7 +69,7 @@ class Batcher:
             sample = self._waiting[key][0]
             together = [*self.decoder.samples, *admitted, sample]
             prefill[key if self.decoder.shares_prefill else sample] = len(sample.context)
-            if len(together) > self._max_samples or self.decoder.footprint(together) > self.decoder.budget_tokens:
+            if len(together) > self._max_samples or self.decoder.footprint(together) > self.decoder.budget_bytes:
                 break
             if len(prefill) > 1 and sum(prefill.values()) > self._max_prefill_tokens:
                 break

@@ -1,38 +1,53 @@
-"""The keys and values of each episode's last turn, kept for its next turn to reuse."""
+"""What each episode's last turn left in the cache, kept for its next turn to reuse."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
+from hpo.engines.torch_engine.recurrent_state import Part
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    ids: np.ndarray
+    layers: list[Tensor]  # A row of each tensor of a `KVRows`, cut to the ids.
+    states: dict[Part, Tensor]  # The recurrent states after the last of the ids.
+    experts: np.ndarray | None  # Those of the ids, if the request wanted them.
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.layers, *self.states.values()))
+
+    def covers(self, context: np.ndarray) -> int:
+        """Return how many of the context's first tokens need no prefill. The last always does, for its logits."""
+        most = min(len(self.ids), len(context) - 1)
+        same = int(np.append(self.ids[:most] != context[:most], True).argmax())
+        # Keys can be cut anywhere, but a recurrent state cannot be taken back to an earlier token.
+        return 0 if self.states and same < len(self.ids) else same
+
 
 class EarlierTurns:
-    """A KV cache by episode. The engine is not told when an episode ends, so the oldest is evicted to make room."""
+    """A cache by episode. The engine is not told when an episode ends, so the oldest is evicted to make room."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, tuple[np.ndarray, list[Tensor]]] = {}
-        self.tokens = 0
+        self._kept: dict[str | None, Turn] = {}
+        self.tokens, self.nbytes = 0, 0
 
-    def keep(self, episode: str, ids: np.ndarray, layers: list[Tensor]) -> None:
-        """Store the keys and values of an episode's `ids`. Each layer is [2, heads, len(ids), head size]."""
-        self._forget(episode)
-        self._kept[episode] = ids, layers
-        self.tokens += len(ids)
+    def keep(self, episode: str, turn: Turn) -> None:
+        self.take(episode)
+        self._kept[episode] = turn
+        self.tokens += len(turn.ids)
+        self.nbytes += turn.nbytes
 
-    def take(self, episode: str | None, context: np.ndarray) -> tuple[int, list[Tensor]]:
-        """Remove an episode's entry, and return how many of the context's first tokens it covers, and its layers.
+    def take(self, episode: str | None) -> Turn | None:
+        """Remove an episode's last turn and return it, if it is still there."""
+        if turn := self._kept.pop(episode, None):
+            self.tokens -= len(turn.ids)
+            self.nbytes -= turn.nbytes
+        return turn
 
-        The context's last token never counts as covered, because its logits must be computed.
-        """
-        if episode is None or episode not in self._kept:
-            return 0, []
-        ids, layers = self._kept[episode]
-        self._forget(episode)
-        most = min(len(ids), len(context) - 1)
-        return int(np.append(ids[:most] != context[:most], True).argmax()), layers
-
-    def shrink_to(self, tokens: int) -> None:
-        while self._kept and self.tokens > tokens:
-            self._forget(next(iter(self._kept)))
-
-    def _forget(self, episode: str) -> None:
-        if episode in self._kept:
-            self.tokens -= len(self._kept.pop(episode)[0])
+    def shrink_to(self, nbytes: int) -> None:
+        while self._kept and self.nbytes > nbytes:
+            self.take(next(iter(self._kept)))

@@ -14,8 +14,9 @@ from hpo.engines.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
 from hpo.engines.torch_engine.kv_cache import cache_budget
 from hpo.engines.torch_engine.small_batch_matmul import use_small_batch_matmul
 from hpo.engines.torch_engine.weight_copy import WeightCopy
-from hpo.errors import EngineError
+from hpo.errors import ConfigError, EngineError
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
+from hpo.models.routing import routers_of
 from hpo.plan.budgets import GIB
 from hpo.runtime.cpu_tuning import release_cpu_threads
 from hpo.runtime.out_of_memory import on_out_of_memory
@@ -69,11 +70,16 @@ class TorchEngine(Engine):
         if not len(sample.context) or sample.room < 1:
             raise EngineError("A request needs at least one prompt token, and room for at least one new token.")
         decoder = self.batcher.decoder
-        if (needed := decoder.footprint([sample])) > decoder.budget_tokens:
+        if (needed := decoder.footprint([sample])) > decoder.budget_bytes:
             raise EngineError(
-                f"One sample of up to {needed:,} tokens needs {needed * decoder.shape.bytes_per_token / GIB:.3g} GiB "
+                f"One sample of up to {len(sample.context) + sample.room:,} tokens needs {needed / GIB:.3g} GiB "
                 "of KV cache, which is over the budget. Raise actor_rollout_ref.rollout.kv_cache_gib."
             )
+        if sample.request.wants_experts:
+            try:
+                routers_of(self.model)
+            except ConfigError as error:  # Within a step, this would fail all the other requests too.
+                raise EngineError(str(error)) from error
 
     async def abort(self, request_ids: Collection[str] | None = None) -> None:
         async with self._batcher_lock:

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpo.config.worker_schema import RolloutConfig
+from hpo.families.adapter import FAMILIES
+from hpo.families.parts import Heads
 from hpo.models.loading import head_sizes
 from hpo.plan.budgets import CPU_CACHE_GIB, GIB
 
@@ -21,21 +24,58 @@ def cache_budget(rollout: RolloutConfig, device: torch.device | None) -> int:
 
 @dataclass(frozen=True)
 class KVShape:
-    layers: int
-    heads: int
-    head_size: int
+    """What a model keeps of each token, and of each sequence."""
+
+    layers: tuple[Heads | None, ...]  # None for a recurrent layer.
     dtype: torch.dtype
     device: torch.device
+    kinds: tuple[str, ...] = ()  # The config's `layer_types`.
+    state_bytes: int = 0  # Those of one sequence's recurrent states and convolution tails.
 
     @classmethod
     def of(cls, model: Any) -> "KVShape":
-        config = model.config.get_text_config()
-        _, heads, head_size = head_sizes(config)
-        return cls(config.num_hidden_layers, heads, head_size, model.dtype, model.device)
+        """Return the shape that the model's adapter states. Without one, every layer is taken to be attention."""
+        config, dtype = model.config.get_text_config(), model.dtype
+        numbers = range(config.num_hidden_layers)
+        if (adapter := FAMILIES.find(config.model_type)) is None:
+            by_layer = (
+                config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(numbers)
+            )
+            sizes = (head_sizes(by_layer[layer]) for layer in numbers)
+            return cls(tuple(Heads(queries, keys, size, size) for queries, keys, size in sizes), dtype, model.device)
+        stored = config.to_dict()
+        family = adapter(
+            {alias: stored[name] for alias, name in config.attribute_map.items() if name in stored} | stored
+        )
+        layers = tuple(map(family.heads, numbers))
+        mixers = [family.mixer(layer) for layer in numbers if layers[layer] is None]
+        state_bytes = sum(mixer.state * torch.float32.itemsize + mixer.tail * dtype.itemsize for mixer in mixers)
+        return cls(layers, dtype, model.device, tuple(stored.get("layer_types") or ()), state_bytes)
+
+    @cached_property
+    def stored(self) -> dict[int, Heads]:
+        """Return the layers that have keys and values of their own."""
+        return {layer: heads for layer, heads in enumerate(self.layers) if heads and heads.has_own_keys}
+
+    def source_of(self, layer: int) -> int:
+        """Return the layer whose keys and values this one reads: itself, or the last one of its kind that has any."""
+        return max(n for n in self.stored if n <= layer and (not self.kinds or self.kinds[n] == self.kinds[layer]))
 
     @property
+    def heads(self) -> int:
+        """Return the fewest key heads that a layer has."""
+        return min((heads.keys for heads in self.stored.values()), default=1)
+
+    @cached_property
     def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * self.dtype.itemsize
+        return (
+            sum(heads.keys * (heads.key_size + heads.value_size) for heads in self.stored.values())
+            * self.dtype.itemsize
+        )
+
+    def bytes_of(self, rows: int, width: int) -> int:
+        """Return the size of a cache with so many rows, of so many tokens each."""
+        return rows * (width * self.bytes_per_token + self.state_bytes)
 
 
 class KVRows:
@@ -45,15 +85,33 @@ class KVRows:
     """
 
     def __init__(self, shape: KVShape) -> None:
-        self._shape = shape
+        self.shape = shape
         self.owners: list[Any] = []
         self.rows, self.width = 0, 0
-        self.layers = [self._allocate(0, 0) for _ in range(shape.layers)]  # Each [2, rows, heads, width, head size].
+        # Each is [parts, rows, heads, width, head size]. A layer's keys and values are two parts of one tensor, which
+        # halves the number of copies, unless their sizes differ.
+        self.layers: list[Tensor] = []
+        places = {}
+        for layer, heads in shape.stored.items():
+            first = len(self.layers)
+            sizes = dict.fromkeys((heads.key_size, heads.value_size))
+            for size in sizes:
+                empty = 2 // len(sizes), 0, heads.keys, 0, size
+                self.layers.append(torch.empty(empty, dtype=shape.dtype, device=shape.device))
+            places[layer] = first, len(self.layers) - 1
+        self._places = {layer: places[shape.source_of(layer)] for layer, heads in enumerate(shape.layers) if heads}
 
-    def _allocate(self, rows: int, width: int) -> Tensor:
-        # The rows start as zeros, because a masked NaN still spoils the product of weights and values.
-        shape = self._shape
-        return torch.zeros(2, rows, shape.heads, width, shape.head_size, dtype=shape.dtype, device=shape.device)
+    def read(self, layer: int, rows: int | None = None, width: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return views of the keys and values that a layer attends to, each [rows, heads, width, head size]."""
+        keys, values = self._places[layer]
+        return self.layers[keys][0, :rows, :, :width], self.layers[values][-1, :rows, :, :width]
+
+    def write(self, layer: int, rows: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store each token's key and value at its row and place, unless they are an earlier layer's."""
+        if layer in self.shape.stored:
+            keys, values = self._places[layer]
+            self.layers[keys][0][rows, :, places] = key
+            self.layers[values][-1][rows, :, places] = value
 
     def resize(self, rows: int, width: int) -> None:
         """Reallocate the cache and keep what fits. Only one layer at a time is held twice."""
@@ -61,17 +119,23 @@ class KVRows:
             return
         kept = (slice(None), slice(min(rows, len(self.owners))), slice(None), slice(min(width, self.width)))
         for number, old in enumerate(self.layers):
-            self.layers[number] = self._allocate(rows, width)
+            # The rows start as zeros, because a masked NaN still spoils the product of weights and values.
+            self.layers[number] = old.new_zeros(old.shape[0], rows, old.shape[2], width, old.shape[4])
             self.layers[number][kept] = old[kept]
         self.rows, self.width = rows, width
 
-    def release(self, leaving: Collection[Hashable], longest: int) -> None:
-        """Drop these owners, and move the last rows into the holes. No row holds more than `longest` tokens."""
+    def release(self, leaving: Collection[Hashable], longest: int) -> list[tuple[int, int]]:
+        """Drop these owners, and move the last rows into the holes. No row holds more than `longest` tokens.
+
+        Return each hole, with the row that moved into it.
+        """
         staying = len(self.owners) - len(leaving)
         holes = [row for row in range(staying) if self.owners[row] in leaving]
         movers = [row for row in range(staying, len(self.owners)) if self.owners[row] not in leaving]
-        for hole, mover in zip(holes, movers, strict=True):
+        moves = list(zip(holes, movers, strict=True))
+        for hole, mover in moves:
             self.owners[hole] = self.owners[mover]
             for layer in self.layers:
                 layer[:, hole, :, :longest] = layer[:, mover, :, :longest]
         del self.owners[staying:]
+        return moves

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpo.engines.sample import Sample
-from hpo.engines.torch_engine.decoders.base import Decoder
+from hpo.engines.torch_engine.decoders.base import Decoder, note_last_experts, want_experts
 from hpo.engines.torch_engine.model_cache import Rows, can_move_rows, holds_keys, rearranged
 from hpo.engines.torch_engine.rope_limits import RopeLimits
 
@@ -66,7 +66,7 @@ class PlainDecoder(Decoder):
     def footprint(self, samples: Sequence[Sample]) -> int:
         idle = [batch for batch in self._batches if None in batch.rows and any(s in samples for s in batch.samples)]
         rows = len(samples) + sum(batch.rows.count(None) for batch in idle)
-        return rows * max(len(sample.context) + sample.room for sample in samples)
+        return self.shape.bytes_of(rows, max(len(sample.context) + sample.room for sample in samples))
 
     def start(self, samples: Sequence[Sample]) -> Tensor:
         logits = self._prefill(samples)
@@ -97,8 +97,15 @@ class PlainDecoder(Decoder):
         logits: dict[Sample, Tensor] = {}
         for length, alike in _grouped(samples, _length).items():
             twins = list(_grouped(alike, (lambda s: _ids(s).tobytes()) if self.shares_prefill else id).values())
-            last, cache = self._next_logits(np.stack([_ids(same[0]) for same in twins]))
+            forward = partial(self._next_logits, np.stack([_ids(same[0]) for same in twins]))
+            (last, cache), experts = self._with_experts(want_experts(alike), forward)
             rows = {sample: row for row, same in enumerate(twins) for sample in same}
+            for sample, row in rows.items():
+                if experts is not None and sample.request.wants_experts:
+                    # A model that starts over for each token would otherwise pile up copies of its earlier experts.
+                    known = length - 1 if sample.own_length else 0
+                    own = experts[row * length + known : (row + 1) * length]
+                    sample.note_experts(known, own.copy() if known else own)
             if len(rows) > len(twins):
                 (cache,) = rearranged([[Rows(cache, list(rows.values()))]], [length], self.shape.device)
             self._batches.append(_Batch(list(rows), cache))
@@ -110,7 +117,9 @@ class PlainDecoder(Decoder):
         lengths = [_length(sample) for sample in batch.samples]
         is_padded = self._traits.holds_keys and min(lengths) < max(lengths)
         padding = self._padding(lengths, max(lengths)) if is_padded else {}
-        last, batch.cache = self._next_logits(tokens, batch.cache, **padding)
+        forward = partial(self._next_logits, tokens, batch.cache, **padding)
+        (last, batch.cache), experts = self._with_experts(want_experts(batch.samples), forward)
+        note_last_experts(batch.rows, experts)
         return {sample: row for sample, row in zip(batch.rows, last, strict=True) if sample is not None}
 
     def _regroup(self) -> None:
@@ -141,14 +150,16 @@ class PlainDecoder(Decoder):
     def _next_logits(self, ids: np.ndarray, cache: Any = None, **padding: Tensor) -> tuple[Tensor, Any]:
         """Feed [rows, tokens] to the model. Return the logits after each row, and the cache."""
         name = self._traits.name
-        output = self._forward(ids, **({} if name is None or cache is None else {name: cache}), **padding)
-        return output.logits[:, -1], name and output[name]
+        if name is None:
+            return self._forward(ids, use_cache=False).logits[:, -1], None
+        output = self._forward(ids, **({} if cache is None else {name: cache}), **padding)
+        return output.logits[:, -1], output[name]
 
-    def _forward(self, ids: np.ndarray, **arguments: Any) -> Any:
+    def _forward(self, ids: np.ndarray, use_cache: bool = True, **arguments: Any) -> Any:
         if self.model._supports_logits_to_keep():
             arguments["logits_to_keep"] = 1
         with self._rope.afresh():
-            return self.model(input_ids=torch.tensor(ids, device=self.shape.device), use_cache=True, **arguments)
+            return self.model(input_ids=torch.tensor(ids, device=self.shape.device), use_cache=use_cache, **arguments)
 
     @cached_property
     def _traits(self) -> _CacheTraits:
