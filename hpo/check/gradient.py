@@ -20,8 +20,9 @@ from hpo.check.results import Result, Skipped, measured
 from hpo.check.steps import started_actor, uneven_batch
 from hpo.check.trial import Trial
 from hpo.errors import OutOfMemory
+from hpo.families.adapter import FAMILIES
 from hpo.models import lora
-from hpo.models.loading import loading_part, own_device
+from hpo.models.loading import load_model_config, loading_part, own_device
 from hpo.parallel.process_groups import leave_world
 from hpo.parallel.sharding import gather, total_norm
 from hpo.runtime.out_of_memory import on_out_of_memory
@@ -59,12 +60,15 @@ class Outcome:
 
 def fast_path(trial: Trial) -> Iterator[Result]:
     ours, exact = _remembered(trial, _ONE_WORKER, _of_one_worker), _of_plain_transformers(trial, "float32")
+    advice = _FAST_PATH_ADVICE
+    if (family := load_model_config(trial.model).model_type) not in FAMILIES.built_in and FAMILIES.find(family):
+        advice = f"The plug-in's adapter of the {family} family may leave out something that the model does. {advice}"
     for name, error, size in (
         ("log-probs", Outcome.log_prob_error, "{} on average"),
         ("gradient", Outcome.gradient_error, "{} of its norm"),
     ):
-        text = f"the difference from plain transformers in float32 is {size}"
-        yield measured(name, text, error(ours, exact), _bound(trial, error), _FAST_PATH_ADVICE)
+        text = f"on rows that branch, the difference from plain transformers in float32 is {size}"
+        yield measured(name, text, error(ours, exact), _bound(trial, error), advice)
 
 
 def fsdp(trial: Trial) -> Iterator[Result]:

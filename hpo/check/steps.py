@@ -72,11 +72,33 @@ def random_batch(vocabulary: int, prompts: Sequence[int], responses: Sequence[in
     return batch_of(groups, draw.normal(size=len(prompts) * len(responses)).tolist())
 
 
+def branching_rows(
+    vocabulary: int, prompts: Sequence[int], response: int
+) -> list[tuple[np.ndarray, Sequence[np.ndarray]]]:
+    """Return random prompts with their responses, whose tree has each kind of branch that a job makes.
+
+    The prompts begin alike. Each has samples of several lengths, of which one stops where another goes on, and a later
+    turn, whose context keeps the start of a reply.
+    """
+    draw, groups = np.random.default_rng(0), list[tuple[np.ndarray, Sequence[np.ndarray]]]()
+    system = draw.integers(vocabulary, size=min(prompts) // 2)
+    for length in prompts:
+        own, whole, half, one, later = (
+            draw.integers(vocabulary, size=size)
+            for size in (length - len(system), response, response // 2 + 1, 1, response // 4 + 1)
+        )
+        prompt = np.append(system, own)
+        groups.append((prompt, [whole, half, one, whole[: response // 8 + 1]]))
+        groups.append((np.append(prompt, half[: response // 4]), [later]))
+    return groups
+
+
 def uneven_batch(trial: Trial, prompt: int, response: int) -> Batch:
-    """Return a batch with a group for each data-parallel rank (2 to 8 groups), and rows of up to these lengths."""
-    groups = min(max(trial.job_layout.roles["actor"].data_parallel_size, 2), 8)
-    prompts = [max(prompt * (groups - number) // groups, 1) for number in range(groups)]
-    return random_batch(vocabulary_of(trial), prompts, [response, response // 2 + 1, 1])
+    """Return a batch with a prompt for each data-parallel rank (2 to 8), and rows of up to these lengths."""
+    count = min(max(trial.job_layout.roles["actor"].data_parallel_size, 2), 8)
+    prompts = [max(prompt * (count - number) // count, 1) for number in range(count)]
+    groups = branching_rows(vocabulary_of(trial), prompts, response)
+    return batch_of(groups, np.random.default_rng(1).normal(size=sum(len(rows) for _, rows in groups)).tolist())
 
 
 def vocabulary_of(trial: Trial) -> int:

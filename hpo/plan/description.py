@@ -200,6 +200,7 @@ def _tokens(config: Config, batching: Batching) -> Iterator[str]:
         pieces = math.ceil(n / max((budget - prompt) // response, 1))
         shared = config.trained_prompts * (pieces * prompt + n * response)
         yield f"{lengths}, a pass runs {shared:,} tokens, where separate rows would be {separate:,}."
+        yield "It runs fewer where prompts or turns begin alike. perf/tokens_computed has each step's real count."
         if pieces > 1:
             yield (
                 f"A full-length group is over the budget, so it is split in {pieces}, each with the prompt. "

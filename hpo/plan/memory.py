@@ -96,12 +96,14 @@ def _generation(config: Config, layout: Layout, size: ModelSize, idle: float) ->
     rollout, actor = config.actor_rollout_ref.rollout, config.actor_rollout_ref.actor.fsdp_config
     width = BYTES[DTYPES.get(rollout.dtype) or layout.compute_dtype(actor)]
     on_gpu, ranks = layout.device == "cuda", layout.workers_per_replica
-    weights, a_token = size.parameters() * width / ranks, 2 * size.layers * size.keys * width / ranks
+    weights, a_token = size.parameters() * width / ranks, size.cached_by_a_token * width / ranks
+    a_state = size.state_bytes(width) / ranks
+    a_row = config.longest_row * a_token + a_state
     budget = (rollout.kv_cache_gib or (math.inf if on_gpu else CPU_CACHE_GIB)) * GIB
     parts, share = {"waiting roles": idle}, rollout.gpu_memory_utilization
     if layout.engine != "torch":
         if budget == math.inf:
-            return Phase("Generation", parts, share, share_holds=weights + config.longest_row * a_token)
+            return Phase("Generation", parts, share, share_holds=weights + a_row)
         own = {"the engine's weights": weights, "KV cache": budget}
         return Phase("Generation", parts | own | {_ENGINE_PROCESS: engine_process_bytes(config, layout)})
 
@@ -109,15 +111,16 @@ def _generation(config: Config, layout: Layout, size: ModelSize, idle: float) ->
     is_at_hand = is_whole_here and not (on_gpu and actor.param_offload) and not config.trainer.val_only
     prompt, replicas = config.data.max_prompt_length, layout.engine_pool.workers
     samples = min(math.ceil(config.data.train_batch_size / replicas) * rollout.n, rollout.max_num_seqs)
-    prompts = math.ceil(samples / rollout.n) * prompt
+    groups = math.ceil(samples / rollout.n)
+    prompts = groups * prompt
     prefill = min(prompts, max(rollout.max_num_batched_tokens, prompt)) * sum(size.kept_by_a_layer()) * width
     stored = BYTES[stored_dtype(config, layout, "actor")]
     parts["the engine's weights"] = 0 if is_at_hand and width == stored else weights
     parts["activations"] = max(prefill, samples * size.vocabulary * BYTES_A_LOGIT)
-    cache = min((prompts + samples * (config.longest_row - prompt)) * a_token, budget)
+    cache = min((prompts + samples * (config.longest_row - prompt)) * a_token + (groups + samples) * a_state, budget)
     whole_cache = Phase("Generation", parts | {"KV cache": cache})
     if budget < math.inf:
         return whole_cache
     # Its cache grows as needed, up to its share.
-    within_share = Phase("Generation", parts, share, share_holds=config.longest_row * a_token)
+    within_share = Phase("Generation", parts, share, share_holds=a_row)
     return min(whole_cache, within_share, key=lambda phase: phase.least_device)

@@ -42,6 +42,7 @@ class RoleMemory:
         if self._is_sharded and self._fsdp.offload_policy and self._device == "cuda":
             shards = math.inf  # Every shard stays on the host.
         self._count = size.parameters(self._has_head)
+        self._layer_counts = sorted(map(size.layer_parameters, range(size.layers)), reverse=True)
         self._trains_all = trains_all_weights(config, name)
         adapter = 4 * _adapter_parameters(self._trained, size) if self._trained else 0
         self._weights = (self._count * self._stored + adapter) / shards
@@ -87,19 +88,18 @@ class RoleMemory:
         copies = self._copies(size.layers if keeps_layers else 2)
         if self._trains_all:  # Before they are added to the stored ones, or reduced to shards in float32.
             copies += 4 * size.embedding * (2 if self._has_head and (size.is_tied or self._is_sharded) else 1)
-            copies += self._is_sharded * (4 + self._computed) * size.layer_parameters(size.layers - 1)
+            copies += self._is_sharded * (4 + self._computed) * max(self._layer_counts)
         # The gradients that pass through a layer take about half as much as it keeps.
         working = max(micro.layer * (1.5 if recomputes else 0.5), micro.logits)
         return {"copies of weights": copies, "activations": kept + working}
 
     def _copies(self, layers: int) -> float:
-        """Return the bytes of gathered or cast copies of the embeddings and of so many layers."""
+        """Return the bytes of gathered or cast copies of the embeddings and of so many of the largest layers."""
         size = self._size
         if not self._is_sharded and self._computed == self._stored:
             return 0
-        layer = size.layer_parameters(size.layers - 1)
-        outer = self._count - size.layers * layer if self._is_sharded else size.embedding * self._has_head
-        return (max(outer, 0) + layers * layer) * self._computed
+        outer = self._count - sum(self._layer_counts) if self._is_sharded else size.embedding * self._has_head
+        return (outer + sum(self._layer_counts[:layers])) * self._computed
 
     def _fullest(self, batching: Batching, prompts: int) -> _MicroBatch:
         size, n, split = self._size, self._config.actor_rollout_ref.rollout.n, batching.split
@@ -110,10 +110,8 @@ class RoleMemory:
         rows = groups * sharing + max(rest - prompt, 0) // response
         rows = min(rows, math.ceil(prompts * n / self._placement.data_parallel_size))
         tokens = math.ceil(rows / sharing) * prompt + rows * response
-        layer = tokens * sum(size.kept_by_a_layer()) * self._computed
-        # The GPU kernel takes the prompt's keys once a response. The ring fetches them again, and keeps none.
-        if self._device == "cuda" and batching.share_prefix and split.ring == 1:
-            layer += rows * prompt * 2 * size.keys * self._computed
+        # A recurrent layer also keeps the state that each branch starts from.
+        layer = tokens * sum(size.kept_by_a_layer()) * self._computed + rows * 4 * max(b.state for b in size.blocks)
         chunk = min(head_chunk(self._device, size.vocabulary), rows * response)
         logits = self._has_head * chunk * size.vocabulary * BYTES_A_LOGIT
         return _MicroBatch(tokens * size.hidden * self._computed / split.size, layer / split.size, logits)

@@ -15,13 +15,16 @@ from hpo.checkpoint.training_state import TrainingState
 from hpo.engines.torch_engine import sampling
 from hpo.engines.torch_engine.batcher import Batcher
 from hpo.engines.torch_engine.weight_copy import WeightCopy
+from hpo.families.adapter import FAMILIES, Family
 from hpo.models import sliced_loading, token_models
 from hpo.parallel.sharding import local
 from hpo.plan.role_memory import RoleMemory
+from tests.support import tiny
 from tests.support.checks import assert_passes, failures, make_trial, results_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
 
 BF16 = f"{ACTOR}.fsdp_config.dtype=bf16"
+SHORT = "data.max_prompt_length=40", "data.max_response_length=16"
 
 
 @pytest.fixture
@@ -56,18 +59,52 @@ def test_a_model_on_the_plain_path_skips_what_does_not_apply(trial_of, model):
 
 @pytest.mark.parametrize("settings", [[], [BF16]])
 def test_a_wrong_mask_fails_the_attention_and_the_gradient(trial_of, monkeypatch, settings):
-    def blind_to_one_prompt_token(segments):
-        return blocks([replace(segment, prompt=segment.prompt[1:]) for segment in segments])
+    def blind_to_one_prompt_token(segments, kernel):
+        return blocks([replace(segment, prompt=segment.prompt[1:]) for segment in segments], kernel)
 
-    trial, blocks = trial_of(*settings), attention.BlockAttention
-    monkeypatch.setattr(attention, "BlockAttention", blind_to_one_prompt_token)
+    trial, blocks = trial_of(*settings), attention.TreeAttention
+    monkeypatch.setattr(attention, "TreeAttention", blind_to_one_prompt_token)
     assert failures(trial, "attention") == {"attention"}
     assert failures(trial, "gradient") == {"log-probs", "gradient"}
 
 
+def test_a_fault_that_only_a_deep_branch_has_fails_the_attention_and_the_gradient(trial_of, monkeypatch):
+    def blind_to_the_system_prompt(segments, kernel):
+        return attend([replace(segment, ancestors=()) for segment in segments], kernel)
+
+    trial, attend = trial_of(), attention.TreeAttention
+    monkeypatch.setattr(attention, "TreeAttention", blind_to_the_system_prompt)
+    assert failures(trial, "attention", "gradient") == {"attention", "log-probs", "gradient"}
+
+
+@pytest.mark.parametrize(("model", "feature"), [("gemma2", "a soft cap"), ("gpt_oss", "sinks")])
+def test_an_ignored_soft_cap_or_sink_fails_the_attention(trial_of, monkeypatch, model, feature):
+    def without_them(self, *given):
+        return attend(self, *given[:6]) + (0 if given[7] is None else 0 * given[7].sum())
+
+    trial, attend = trial_of(*SHORT, model=model), attention.TreeAttention.__call__
+    assert feature in assert_passes(trial, "attention")["attention"].text
+    monkeypatch.setattr(attention.TreeAttention, "__call__", without_them)
+    assert failures(trial, "attention") == {"attention"}
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3_next")) for name in tiny.PACKED_MODELS]
+)
+def test_each_family_passes(trial_of, model):
+    assert_passes(trial_of(*SHORT, model=model), "attention", "gradient", "engine")
+
+
+def test_a_plug_ins_adapter_is_checked(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setitem(FAMILIES.parts, "cohere", Family)  # It leaves out that Cohere scales its logits.
+    folder = tiny.save_family("cohere", tokenizer, tmp_path / "cohere")
+    results = results_of(make_trial(tmp_path, folder, "trainer.device=cpu", *SHORT), "gradient")
+    assert all(each.status is Status.FAILED and "adapter of the cohere family" in each.advice for each in results)
+
+
 def test_an_ignored_window_fails_the_attention(trial_of, monkeypatch):
-    trial, attend = trial_of(model="mistral"), attention.BlockAttention.__call__
-    monkeypatch.setattr(attention.BlockAttention, "__call__", lambda *given: attend(*given[:5], None, 0))
+    trial, attend = trial_of(model="mistral"), attention.TreeAttention.__call__
+    monkeypatch.setattr(attention.TreeAttention, "__call__", lambda *given: attend(*given[:5], None, 0))
     assert [result.status for result in results_of(trial, "attention")] == [Status.OK, Status.FAILED]
 
 

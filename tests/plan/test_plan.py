@@ -151,7 +151,7 @@ def test_the_plan_gives_the_micro_batches_that_the_plain_path_runs(plan, model_f
     plain = [f"{MODEL}.path={model_folder()}", f"{MODEL}.override_config={{rope_scaling: {{type: dynamic}}}}"]
     assert "A micro-batch holds up to 16,384 tokens" in plan(*plain)
     on_two = plan(*plain, "trainer.n_gpus_per_node=2")
-    assert "holds up to 1 row (the plain path on several workers)" in on_two and "Dynamic token budget: off" in on_two
+    assert "A micro-batch holds up to 16,384 tokens" in on_two and "Shared prefix: off" in on_two
 
 
 @pytest.mark.parametrize(

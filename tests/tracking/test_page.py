@@ -34,6 +34,7 @@ def folders(tmp_path_factory, tokenizer):
     short, long = (tmp_path_factory.mktemp(name, numbered=False) for name in ("short-run", "long-run"))
     times = {"timing_s/step": 4, "timing_s/gen": 2, "timing_s/update_actor": 1, "timing_s/save_checkpoint": 4}
     common = {"actor/entropy": math.nan, "actor/ppo_kl": 0, f"val-core/{MARKUP}/acc/mean@1": 0.5, **times}
+    common |= {"perf/tokens_computed": 100, "perf/tokens_saved": 300}
     for folder, scores in {short: [0.25, math.inf, None, 1e308, 0.75], long: range(3000)}.items():
         rows = [{"step": step, "critic/score/mean": score, **common} for step, score in enumerate(scores, 1)]
         write_jsonl(folder / "metrics.jsonl", rows)
@@ -87,6 +88,7 @@ def test_a_run_has_curves_times_and_episodes_whose_text_stays_text(show, folders
         "Samples",
     ]
     assert re.fullmatch(r"M[\d.,]+M[\d.,]+L[\d.,]+", re.search('class="line" d="(.*?)"', body)[1])
+    assert re.search(r'Tokens saved</div><b><span class="muted">1,?500 · </span>75%', body)
     assert texts(body, 'class="bad"') == ["2 values not finite", "5 values not finite"]
     shares = dict(re.findall(r"</i>([\w ]+) <b>([\d.]+)%", body))
     assert shares == {"generation": "25.0", "actor update": "12.5", "other": "12.5", "saving": "50.0"}

@@ -13,12 +13,21 @@ function firstAndLast(run, title) {
   return [series.length > 1 && span("muted", `${number(series[0][1])} → `), number(series.at(-1)[1])];
 }
 
+// The share of the rows' tokens that the actor's updates did not compute, since other rows had them too.
+function tokensSaved(run) {
+  const computedAt = new Map(seriesOf(run, "perf/tokens_computed"));
+  const steps = finite(seriesOf(run, "perf/tokens_saved"));
+  const [saved, all] = [0, 1].map((whole) => mean(steps.map(([step, n]) => n + whole * (computedAt.get(step) ?? 0))));
+  return all > 0 ? [span("muted", `${number(saved * steps.length)} · `), `${Math.round((100 * saved) / all)}%`] : "–";
+}
+
 function summary(run) {
   const steps = finite(seriesOf(run, "timing_s/step"));
   const figures = {
     Step: run.last_step.toLocaleString("en"),
     Reward: firstAndLast(run, "Reward"),
     Validation: firstAndLast(run, "Validation"),
+    "Tokens saved": tokensSaved(run),
     "Mean step": steps.length ? duration(mean(steps.map(([, seconds]) => seconds))) : "–",
     Time: duration(spent(phaseTimes(run), ...Object.keys(PHASES))),
   };

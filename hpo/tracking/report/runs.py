@@ -51,7 +51,8 @@ def read_runs(folders: Sequence[Path]) -> dict[str, Any]:
         title: list(dict.fromkeys(name for pattern in patterns for name in names if fnmatchcase(name, pattern)))
         for title, patterns in _CHARTS.items()
     }
-    shown = {name for chart in charts.values() for name in chart} | {n for n in names if n.startswith("timing_s/")}
+    shown = {name for chart in charts.values() for name in chart}
+    shown |= {name for name in names if name.startswith(("timing_s/", "perf/tokens_"))}
     runs = [
         {
             "name": str(folder.relative_to(above)),
