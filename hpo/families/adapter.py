@@ -28,6 +28,9 @@ class Family:
     # The class names of the modules that mix tokens by a convolution or a recurrence, and not by attention.
     recurrent_modules: ClassVar[tuple[str, ...]] = ()
 
+    # The class names of the modules, such as routers, that convert their inputs to float32. Autocast would undo that.
+    float32_modules: ClassVar[tuple[str, ...]] = ()
+
     # How many norms of the hidden size a layer has.
     norms_per_layer: ClassVar[int] = 2
     # Whether queries and keys are normalised, with weights as wide as one head or as all heads together.

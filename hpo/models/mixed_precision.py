@@ -7,6 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from hpo.families.adapter import FAMILIES, Family
+
+
+def keep_float32_modules(model: Any) -> None:
+    """Switch autocast off in the modules that the model's adapter names. Call this before `cast_weights_in_forward`.
+
+    A router that scores in bfloat16 rounds close experts to a tie, and then chooses others than the engine does.
+    """
+    names = (FAMILIES.find(model.config.model_type) or Family).float32_modules
+    for part in model.modules():
+        if type(part).__name__ in names:
+            part.forward = partial(_without_autocast, part.forward)
+
+
+def _without_autocast(forward: Callable[..., Any], states: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(states.device.type, enabled=False):
+        return forward(states, *args, **kwargs)
+
 
 def cast_weights_in_forward(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Have each part of the model compute from a copy of its weights in `dtype`, whenever autocast is on.

@@ -8,6 +8,7 @@ from hpo.families.parts import Block, Experts, Heads
 class DeepseekV3(Family):
     """DeepSeek-V3 expands its heads from narrow latents, and has routed and shared experts after its first layers."""
 
+    float32_modules = ("DeepseekV3TopkRouter",)
     defaults: ClassVar = {
         "q_lora_rank": 1536,
         "kv_lora_rank": 512,

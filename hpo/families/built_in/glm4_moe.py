@@ -8,6 +8,7 @@ from hpo.families.parts import Block, Experts
 class Glm4Moe(Family):
     """GLM-4.5 and its successors have routed and shared experts after their first layers."""
 
+    float32_modules = ("Glm4MoeTopkRouter",)
     defaults: ClassVar = {
         "num_key_value_heads": 8,
         "first_k_dense_replace": 1,
