@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 from hpo.families.adapter import Family, register_family
 
 
@@ -10,6 +12,7 @@ class Gemma3Text(Family):
     query_key_norm = "per_head"
     tied_by_default = True
     default_head_size = 256
+    defaults: ClassVar = {"num_key_value_heads": 4}
 
     def logit_softcap(self) -> float | None:
         return self.config.get("final_logit_softcapping")

@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 from hpo.families.adapter import Family, register_family
 
 
@@ -6,3 +8,4 @@ class Mistral(Family):
     """Mistral is Llama with a sliding window."""
 
     attention_arguments = ("sliding_window",)
+    defaults: ClassVar = {"num_key_value_heads": 8}

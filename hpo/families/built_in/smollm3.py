@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 from hpo.families.adapter import Family, register_family
 
 
@@ -7,3 +9,4 @@ class SmolLM3(Family):
 
     attention_arguments = ("sliding_window",)
     tied_by_default = True
+    defaults: ClassVar = {"num_key_value_heads": 4}
