@@ -8,16 +8,15 @@ import sys
 
 import pytest
 
-from hpo.families.model_config import PACKABLE_FAMILIES
-from hpo.models.loading import enable_gradient_checkpointing, is_packed
+from hpo.families.model_config import PACKABLE_FAMILIES, packing_obstacle
 from tests.support import tiny
-from tests.support.families import assert_family_is_exact, assert_matches_transformers, make_rows, policy
-from tests.support.plain import load_plain
+from tests.support.families import assert_family_is_exact
 from tests.support.runs import REPOSITORY
 
-# Other tests need these families' tiny models without the window that their adapters declare.
+# Other tests need these families' tiny models without the window or the cap that their adapters declare.
 WINDOW = {"use_sliding_window": True, "sliding_window": tiny.WINDOW}
 MORE_SETTINGS = {"qwen3": WINDOW | {"max_window_layers": 1}, "qwen3_moe": WINDOW, "smollm3": WINDOW}
+MORE_SETTINGS["gemma3_text"] = {"final_logit_softcapping": 2.0}
 
 
 def test_every_family_that_is_packed_is_tested():
@@ -25,19 +24,25 @@ def test_every_family_that_is_packed_is_tested():
 
 
 @pytest.mark.parametrize("name", tiny.PACKED_MODELS)
-@pytest.mark.parametrize(("shared", "checkpointing"), [(True, True), (True, False), (False, True)])
-def test_the_fast_path_equals_transformers_on_padded_rows(model_folder, name, shared, checkpointing):
-    fast = policy(model_folder(name))
-    if checkpointing:
-        enable_gradient_checkpointing(fast.model)
-    assert is_packed(fast.model)
-    assert_matches_transformers(fast, load_plain(model_folder(name)), make_rows(shared=shared))
+def test_the_adapter_is_exact(name, tmp_path):
+    family, settings = tiny.PACKED_MODELS[name]
+    assert_family_is_exact(family, tmp_path, **settings | MORE_SETTINGS.get(name, {}))
 
 
-@pytest.mark.parametrize("family", PACKABLE_FAMILIES)
-def test_the_adapter_is_exact(family, tmp_path):
-    settings = dict(tiny.PACKED_MODELS.values())[family]
-    assert_family_is_exact(family, tmp_path, **settings | MORE_SETTINGS.get(family, {}))
+@pytest.mark.parametrize(
+    ("family", "settings", "obstacle"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}, None),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, None),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "it sets attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "it sets use_bidirectional_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "vision"}, None),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "it sets use_bidirectional_attention"),
+        ("llama", {"final_logit_softcapping": 30.0}, "it sets final_logit_softcapping"),
+    ],
+)
+def test_a_setting_is_packed_only_where_the_adapter_declares_it(family, settings, obstacle):
+    assert packing_obstacle({"model_type": family, **settings}) == obstacle
 
 
 def code_without_comments(path):

@@ -145,7 +145,7 @@ def test_mixed_precision_stays_close_and_reaches_the_experts(model_folder, name)
     assert products.seen == ({torch.bfloat16} if name in WITH_EXPERTS else set())
     (got, got_gradient), (want, want_gradient) = results(half, outputs, rows), results(full, full(rows, 1.0), rows)
     print("BF16", name, relative_error(got, want), relative_error(got_gradient, want_gradient))
-    assert 1e-5 < relative_error(got, want) < 0.02 and relative_error(got_gradient, want_gradient) < 0.3
+    assert 1e-5 < relative_error(got, want) < 0.01 and relative_error(got_gradient, want_gradient) < 0.05
 
 
 @pytest.mark.parametrize("name", WITH_ROUTER_BIAS)

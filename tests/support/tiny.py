@@ -54,7 +54,8 @@ _LATENT_ATTENTION = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 8,
 }
-_GEMMA4 = _MIXED_LAYERS | {"global_head_dim": 16, "final_logit_softcapping": 2.0}
+# Gemma 4 does not scale its scores down. With random weights and the usual epsilon, it magnifies rounding tenfold.
+_GEMMA4 = _MIXED_LAYERS | {"global_head_dim": 16, "final_logit_softcapping": 2.0, "rms_norm_eps": 1.0}
 # The last two layers reuse the keys and values of the first two, and each layer has an embedding of its own.
 _GEMMA4_DENSE = _GEMMA4 | {
     "num_hidden_layers": 4,
