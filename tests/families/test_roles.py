@@ -22,10 +22,12 @@ from tests.support.families import CPU, assert_matches_transformers, make_rows, 
 from tests.support.plain import assert_same_gradient, load_plain, plain_log_probs, relative_error
 from tests.support.runs import ACTOR, MODEL
 from tests.support.steps import GAE, Step
+from tests.support.tiny_hybrids import HYBRID_MODELS
 
 WITH_EXPERTS = ["mixtral", "qwen3_moe", "gpt_oss", "gemma4_experts", "glm4_moe", "deepseek_v3"]
+WITH_EXPERTS += ["qwen3_next", "qwen3_5_moe_text", "lfm2_moe"]
 WITH_ROUTER_BIAS = ["glm4_moe", "deepseek_v3"]
-CLASSIFIERS = ["gemma2", "gpt_oss", "glm", "glm4", "deepseek_v3", "seed_oss"]  # transformers has none for the others.
+CLASSIFIERS = ["gemma2", "gpt_oss", "glm", "glm4", "deepseek_v3", "seed_oss"]
 UNLIKE_LLAMA = [*CLASSIFIERS, "gemma4_text", "gemma4_experts", "glm4_moe", "granite"]
 
 
@@ -37,7 +39,7 @@ def last_states(model, rows):
     return torch.nn.utils.rnn.pad_sequence(states, batch_first=True)
 
 
-@pytest.mark.parametrize("name", UNLIKE_LLAMA)
+@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, *HYBRID_MODELS])
 def test_lora_takes_every_linear_layer_and_equals_its_merged_weights(model_folder, name):
     folder, rows = model_folder(name), make_rows()
     settings = ModelConfig(str(folder), lora_rank=3, target_modules="all-linear")
@@ -91,8 +93,7 @@ def test_a_reward_model_scores_as_in_transformers(tokenizer, tmp_path, name):
 def test_keys_that_later_layers_reuse_get_their_gradient_and_are_then_freed(model_folder, recompute):
     fast, shared = policy(model_folder("gemma4_text")), []
     recompute(fast.model)
-    layers_of_keys = fast.model.base_model.layers[0].self_attn
-    layers_of_keys.register_forward_hook(
+    fast.model.base_model.layers[0].self_attn.register_forward_hook(
         lambda _, args, kwargs, out: shared.append(weakref.ref(kwargs["shared_kv_states"])), with_kwargs=True
     )
     gc.disable()  # A cycle would keep each micro-batch's keys until the collector happens to run.
@@ -144,7 +145,6 @@ def test_mixed_precision_stays_close_and_reaches_the_experts(model_folder, name)
         outputs = half(rows, 1.0)
     assert products.seen == ({torch.bfloat16} if name in WITH_EXPERTS else set())
     (got, got_gradient), (want, want_gradient) = results(half, outputs, rows), results(full, full(rows, 1.0), rows)
-    print("BF16", name, relative_error(got, want), relative_error(got_gradient, want_gradient))
     assert 1e-5 < relative_error(got, want) < 0.01 and relative_error(got_gradient, want_gradient) < 0.05
 
 

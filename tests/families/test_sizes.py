@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hpo.attention.interface import hidden_states
+from hpo.attention.packing import pack
 from hpo.config.worker_schema import ModelConfig
 from hpo.families import Heads
 from hpo.families.model_config import PACKABLE_FAMILIES
@@ -14,9 +17,11 @@ from hpo.families.size import ModelSize
 from hpo.models.loading import load_model, recompute_norms
 from hpo.models.token_models import PolicyModel
 from hpo.parallel.flops import CostModel
+from hpo.parallel.sequence_parallel import share_of
 from hpo.parallel.sharding import layers_of
+from hpo.plan.layout import SequenceSplit
 from tests.support import tiny
-from tests.support.families import make_rows
+from tests.support.families import CPU, make_rows
 from tests.support.plain import load_plain
 
 SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -43,6 +48,8 @@ def size_of(folder):
 @pytest.mark.parametrize(("family", "settings"), FULL_SIZE)
 def test_parameters_are_counted_at_full_size_from_a_config_that_omits_defaults(family, settings):
     settings = settings | {"num_hidden_layers": 14}  # More layers would only repeat these.
+    if family == "lfm2_moe":  # transformers has no default for this.
+        settings["layer_types"] = ["conv", "full_attention"] * 7
     config = AutoConfig.for_model(family, **settings)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
@@ -67,13 +74,16 @@ def test_the_heads_are_those_that_attention_receives(model_folder, name):
         return value.repeat_interleave(query.shape[1] // key.shape[1], 1)
 
     size, model = size_of(model_folder(name)), load_model(ModelConfig(str(model_folder(name))), torch.float32)
+    packed = pack([np.arange(3)], [np.arange(2)], [0], CPU)
+    share = share_of(packed, packed.predictors, SequenceSplit())
     with torch.no_grad():
-        model.base_model(torch.arange(5)[None], use_cache=False, hpo_attention=attention)
+        hidden_states(model, packed.input_ids, packed.position_ids, attention, share.recurrence)
     assert size.heads == tuple(map(seen.get, range(size.layers)))
     assert size.cached_by_a_token == sum(h.keys * (h.key_size + h.value_size) for h in seen.values() if h.has_own_keys)
 
 
-@pytest.mark.parametrize("name", tiny.PACKED_MODELS)
+# The count for a delta rule is that of the GPU's kernel, which keeps much less than the one that runs here.
+@pytest.mark.parametrize("name", [n for n, (_, own) in tiny.PACKED_MODELS.items() if "linear_key_head_dim" not in own])
 def test_the_count_of_activations_is_near_what_the_fullest_layer_keeps(model_folder, name):
     policy = PolicyModel(load_model(ModelConfig(str(model_folder(name))), torch.float32), torch.float32)
     recompute_norms(policy.model)
@@ -90,7 +100,6 @@ def test_the_count_of_activations_is_near_what_the_fullest_layer_keeps(model_fol
         layer.register_forward_hook(lambda *_: saving.__exit__())
     policy(make_rows(((128, [64]),)), 1.0)
     measured = max(sum(layer.values()) for layer in kept) / 4 / policy.tokens_computed
-    print("ACT", name, sum(size_of(model_folder(name)).kept_by_a_layer()), measured)
     assert sum(size_of(model_folder(name)).kept_by_a_layer()) == pytest.approx(measured, rel=0.25)
 
 
@@ -111,3 +120,12 @@ def test_without_an_adapter_only_attention_layers_have_pairs(model_folder):
     one_layer = 12 * 4 * 8
     assert CostModel.of(load_plain(model_folder("recurrent"))).pair == one_layer
     assert CostModel.of(load_plain(model_folder("mamba"))).pair == 0
+
+
+@pytest.mark.parametrize(("name", "state"), [("qwen3_5_moe_text", 4 * 8 * 6), ("lfm2_moe", 0)])
+def test_a_recurrent_layer_costs_by_the_token_and_has_no_pairs(model_folder, name, state):
+    model = load_plain(model_folder(name))
+    weights = dict(model.base_model.layers.named_parameters())
+    matrices = sum(w.numel() * (3 / 4 if ".experts." in key else 1) for key, w in weights.items() if w.ndim > 1)
+    costs = CostModel.of(model)
+    assert costs.pair == 12 * 4 * 8 and costs.token == 6 * (matrices + 3 * state)

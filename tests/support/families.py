@@ -13,13 +13,14 @@ from hpo.engines.torch_engine.decoders import SharedPrefixDecoder
 from hpo.errors import ConfigError
 from hpo.families.adapter import FAMILIES
 from hpo.families.size import ModelSize
-from hpo.models.loading import is_packed, load_model
+from hpo.models.loading import enable_gradient_checkpointing, is_packed, load_model
 from hpo.models.token_models import PolicyModel, Rows
 from hpo.plan.layout import resolve_layout
 from hpo.protocol import pad_rows
 from tests.support import tiny
 from tests.support.plain import assert_same_gradient, gradient, load_plain, plain_log_probs, relative_error
 from tests.support.runs import MODEL, quick_config
+from tests.support.trees import distinct_prefixes, random_tree_rows
 
 CPU = torch.device("cpu")
 
@@ -63,18 +64,19 @@ def assert_family_is_exact(model_type, folder, **settings):
     """
     tokenizer = tiny.make_tokenizer()
     tiny.save_family(model_type, tokenizer, folder, **settings)
-    fast, plain, rows = policy(folder), load_plain(folder), make_rows()
+    fast, plain, rows = policy(folder), load_plain(folder), random_tree_rows(seed=0)
     assert is_packed(fast.model), f"{model_type} has no adapter, or its adapter does not pack this config"
     assert_matches_transformers(fast, plain, rows)
-
-    prompts = dict(zip(rows.prefixes, rows.prompts, strict=True)).values()
-    assert fast.tokens_computed == sum(map(len, [*prompts, *rows.responses])), "a prompt was computed more than once"
+    least = distinct_prefixes(rows.prompts, rows.responses)
+    assert fast.tokens_computed == least, "a prefix was computed more than once"
+    enable_gradient_checkpointing(fast.model)
+    assert_matches_transformers(fast, plain, make_rows(shared=False))
 
     counted = ModelSize.of(json.loads((folder / "config.json").read_text())).parameters()
     assert counted == plain.num_parameters(), f"the adapter counts {counted} parameters of {plain.num_parameters()}"
 
     _assert_declared_arguments_are_used(FAMILIES.get(model_type), fast, rows)
-    _assert_engine_matches_transformers(folder, tokenizer, plain, max(rows.prompts, key=len))
+    _assert_engine_matches_transformers(folder, tokenizer, plain, np.arange(3, 3 + 2 * tiny.WINDOW))
 
 
 def _assert_declared_arguments_are_used(adapter, fast, rows):

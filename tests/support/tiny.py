@@ -1,4 +1,4 @@
-"""A byte-level tokenizer and random two-layer models."""
+"""A byte-level tokenizer and tiny random models, most of which have two layers."""
 
 import copy
 
@@ -11,6 +11,8 @@ from transformers import (
     BertTokenizer,
     PreTrainedTokenizerFast,
 )
+
+from tests.support.tiny_hybrids import HYBRID_MODELS, make_states_last
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -104,6 +106,7 @@ PACKED_MODELS = {
     "deepseek_v3": ("deepseek_v3", _GROUPED_EXPERTS | _LATENT_ATTENTION),
     "granite": ("granite", _MULTIPLIERS),
     "seed_oss": ("seed_oss", {}),
+    **HYBRID_MODELS,
 }
 PLAIN_MODELS = {
     "gpt2": ("gpt2", {"num_key_value_heads": 4}),
@@ -153,6 +156,8 @@ def save_family(model_type, tokenizer, folder, loader=AutoModelForCausalLM, **se
         for ending, bounds in _RANGES.items():
             if name.endswith(ending):
                 tensor.uniform_(*bounds)
+    if model_type in HYBRID_MODELS:
+        make_states_last(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
