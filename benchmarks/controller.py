@@ -18,13 +18,14 @@ from workloads import peak_bytes
 from hpo import DataProto
 from hpo.agents import Generation, Prompt, StopReason
 from hpo.agents.choosing import Agents
+from hpo.attention.prefix_tree import PrefixTree
 from hpo.collect.collector import Collector
 from hpo.collect.rollout import Rollout
 from hpo.config import load_config
 from hpo.data.sampler import PromptSampler
 from hpo.engines import Engine
 from hpo.parallel.flops import CostModel
-from hpo.parallel.micro_batches import plan_micro_batches
+from hpo.parallel.micro_batches import plan_trees
 from hpo.plan.layout import resolve_layout
 from hpo.plan.passes import Batching, resolve_passes
 from hpo.protocol import object_column
@@ -108,13 +109,14 @@ def one_step(samples: int, prompt: int, response: int, overrides: list[str]) -> 
 
 
 def planning(samples: int, ranks: int) -> str:
-    lengths = [response_length(row, 16_384) for row in range(samples)]
-    prefixes, batching = (
-        [row // GROUP for row in range(samples)],
-        Batching(max_tokens=32_768, max_rows=None, share_prefix=True),
-    )
+    """Build and cut the tree of rows of about 8,192 tokens: 4,096 of a system prompt, and 2,048 of a group's own."""
+    draw = np.random.default_rng(0)
+    system, prompts, responses = draw.integers(150_000, size=4096), [], []
+    for _ in range(samples // GROUP):
+        prompts += [np.append(system, draw.integers(150_000, size=2048))] * GROUP
+        responses += [draw.integers(150_000, size=length) for length in draw.integers(1, 4096, size=GROUP)]
     start = time.perf_counter()
-    plan_micro_batches(prefixes, [2048] * samples, lengths, batching, ranks, COSTS)
+    plan_trees(PrefixTree.of(prompts, responses), [*map(len, responses)], Batching(True, 32_768), ranks, COSTS)
     return f"Planning {samples:,} samples on {ranks} ranks: {time.perf_counter() - start:.2f} s"
 
 

@@ -44,3 +44,10 @@ def test_the_controller_runs_a_step_without_a_model():
     for estimator in ("grpo", "gae"):
         assert script["one_step"](16, 50, 200, [f"algorithm.adv_estimator={estimator}"]).startswith("16 samples")
     assert script["planning"](64, 4).startswith("Planning 64")
+
+
+def test_the_trees_benchmark_compares_each_workload_with_separate_rows(model_folder, capsys):
+    load("prefix_tree.py")["main"](["--model", str(model_folder()), "--repeats", "1"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(":")[0] for line in lines] == ["system-prompt", "multi-turn", "nothing-shared"]
+    assert "912 tokens" in lines[0] and "5,568 tokens" in lines[0]

@@ -56,6 +56,8 @@ def cut_down(config: Any, most_in_an_embedding: int) -> Any:
     text = small.get_text_config()
     if text.vocab_size * text.hidden_size > most_in_an_embedding:
         text.vocab_size = max(most_in_an_embedding // text.hidden_size // 1024, 1) * 1024
+        if hasattr(text, "vocab_size_per_layer_input"):
+            text.vocab_size_per_layer_input = text.vocab_size
     return small
 
 
@@ -63,12 +65,22 @@ def _cut_layers(settings: dict[str, Any], key: str) -> None:
     if not isinstance(layers := settings.get(key), int) or layers <= _LAYERS:
         return
     by_layer = {name: each for name, each in settings.items() if isinstance(each, list) and len(each) == layers}
-    kinds = [repr([each[layer] for each in by_layer.values()]) for layer in range(layers)]
-    kept = sorted(map(kinds.index, set(kinds)))
+    # These settings count the first layers, which have no experts, or the last, which reuse earlier keys.
+    dense = {
+        name: range(count) for name in ("first_k_dense_replace", "num_dense_layers") if (count := settings.get(name))
+    }
+    sharing = range(layers - (settings.get("num_kv_shared_layers") or 0), layers)
+    counted = dense | ({"num_kv_shared_layers": sharing} if sharing else {})
+    first_of_kind: dict[str, int] = {}
+    for layer in [*range(sharing.start), *reversed(sharing)]:  # A model that reuses keys must keep its last layer.
+        kind = [each[layer] for each in by_layer.values()] + [layer in span for span in counted.values()]
+        first_of_kind.setdefault(repr(kind), layer)
+    kept = list(first_of_kind.values())
     kept = sorted(kept + [layer for layer in range(layers) if layer not in kept][: max(_LAYERS - len(kept), 0)])
     settings |= {key: len(kept)} | {name: [each[layer] for layer in kept] for name, each in by_layer.items()}
-    if settings.get("first_k_dense_replace"):  # Otherwise no layer with experts would be left.
-        settings["first_k_dense_replace"] = 1
+    settings |= {name: sum(layer in span for layer in kept) for name, span in counted.items()}
+    if own := {int(layer): each for layer, each in (settings.get("per_layer_config") or {}).items()}:
+        settings["per_layer_config"] = {place: own[layer] for place, layer in enumerate(kept) if layer in own}
 
 
 def save_random_model(config: Any, folder: Path, device: torch.device, trust_remote_code: bool = False) -> int:
@@ -82,6 +94,9 @@ def save_random_model(config: Any, folder: Path, device: torch.device, trust_rem
     # Subtracting 2 does so whether the norm multiplies by `weight` or by `1 + weight`.
     if (weight := getattr(getattr(model.get_decoder(), "norm", None), "weight", None)) is not None:
         weight.detach()[::2] -= 2
+    for name, tensor in model.state_dict().items():
+        if name.endswith(".A_log"):  # A new delta net forgets within a token or two, which would hide a lost state.
+            tensor.copy_(torch.linspace(-5, -1, tensor.shape[-1]))
     model.save_pretrained(folder)
     words = {f"t{number}": number for number in range(config.get_text_config().vocab_size)}
     tokenizer = Tokenizer(models.WordLevel(words, "t0"))

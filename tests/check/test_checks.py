@@ -16,9 +16,11 @@ from hpo.engines.torch_engine import sampling
 from hpo.engines.torch_engine.batcher import Batcher
 from hpo.engines.torch_engine.weight_copy import WeightCopy
 from hpo.families.adapter import FAMILIES, Family
+from hpo.families.size import ModelSize
 from hpo.models import sliced_loading, token_models
 from hpo.parallel.sharding import local
 from hpo.plan.role_memory import RoleMemory
+from hpo.recurrent import tree
 from tests.support import tiny
 from tests.support.checks import assert_passes, failures, make_trial, results_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT
@@ -74,7 +76,7 @@ def test_a_fault_that_only_a_deep_branch_has_fails_the_attention_and_the_gradien
 
     trial, attend = trial_of(), attention.TreeAttention
     monkeypatch.setattr(attention, "TreeAttention", blind_to_the_system_prompt)
-    assert failures(trial, "attention", "gradient") == {"attention", "log-probs", "gradient"}
+    assert failures(trial, "attention") | failures(trial, "gradient") == {"attention", "log-probs", "gradient"}
 
 
 @pytest.mark.parametrize(("model", "feature"), [("gemma2", "a soft cap"), ("gpt_oss", "sinks")])
@@ -93,6 +95,15 @@ def test_an_ignored_soft_cap_or_sink_fails_the_attention(trial_of, monkeypatch, 
 )
 def test_each_family_passes(trial_of, model):
     assert_passes(trial_of(*SHORT, model=model), "attention", "gradient", "engine")
+
+
+def test_a_state_that_is_lost_at_a_branch_fails_the_gradient(trial_of, monkeypatch):
+    def from_zeros(*given, **options):
+        return rule(*given[:6], **options | {"initial_states": None})
+
+    trial, rule = trial_of(*SHORT, model="qwen3_5_text"), tree.gated_delta_rule
+    monkeypatch.setattr(tree, "gated_delta_rule", from_zeros)
+    assert failures(trial, "gradient") == {"log-probs", "gradient"}
 
 
 def test_a_plug_ins_adapter_is_checked(tmp_path, tokenizer, monkeypatch):
@@ -225,3 +236,15 @@ def test_the_cut_keeps_a_layer_of_each_kind_and_the_width():
     assert (deepseek.num_hidden_layers, deepseek.first_k_dense_replace, deepseek.vocab_size) == (2, 1, 129_280)
     assert not hasattr(deepseek, "quantization_config")
     assert cut_down(AutoConfig.for_model("gpt2"), 1 << 30).n_layer == 2
+
+
+def test_the_cut_keeps_layers_that_reuse_keys_and_those_that_they_take_them_from():
+    small = cut_down(AutoConfig.for_model("gemma4_text", num_kv_shared_layers=13), 1 << 24)
+    heads = ModelSize.of(small.to_dict()).heads
+    assert [(each.key_size, each.has_own_keys) for each in heads] == [
+        (256, True),
+        (512, True),
+        (256, False),
+        (512, False),
+    ]
+    assert small.vocab_size_per_layer_input == small.vocab_size == 7168

@@ -25,6 +25,7 @@ SHAPE = {"vocab_size": 90, "hidden_size": 24, "intermediate_size": 40, "num_hidd
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
 OWN = {"mixtral": {"num_local_experts": 3}, "qwen3_moe": EXPERTS}
+OWN["lfm2_moe"] = {"layer_types": ["conv", "full_attention", "conv"]}
 VARIANTS = [
     *((family, OWN.get(family, {})) for family in PACKABLE_FAMILIES),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 10}),
@@ -95,6 +96,8 @@ KEEP_ALL = f"{MODEL}.enable_gradient_checkpointing=false"
     [
         ("qwen3", [KEEP_ALL, f"{ACTOR}.fsdp_config.dtype=bf16"]),
         ("qwen3_moe", [KEEP_ALL]),
+        ("qwen3_5_text", []),
+        ("deepseek_v3", []),
         ("llama", [f"{MODEL}.lora_rank=4"]),
         ("llama", [GAE, f"{ACTOR}.use_kl_loss=true"]),
     ],
