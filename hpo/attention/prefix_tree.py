@@ -39,7 +39,7 @@ class PrefixTree:
         """Return the tree of these rows. If they have `labels`, only rows with equal ones share tokens."""
         numbers: dict[Hashable, int] = {}
         groups = [0] * len(prompts) if labels is None else [numbers.setdefault(each, len(numbers)) for each in labels]
-        texts = [np.concatenate(row).astype(np.int32).tobytes() for row in zip(prompts, responses, strict=True)]
+        texts = [_text(*row) for row in zip(prompts, responses, strict=True)]
         # Sorting by bytes is fast. It is not the order of the ids, but it too puts rows with a common prefix together.
         rows = sorted(range(len(texts)), key=lambda row: (groups[row], texts[row]))
         tokens = [np.frombuffer(texts[row], dtype=np.int32) for row in rows]
@@ -104,6 +104,10 @@ class PrefixTree:
             shared[[span[0] for span in spans[1:]]] = end
             start_of |= dict.fromkeys(node.children, end)
         return replace(self, shared=shared)
+
+
+def _text(prompt: np.ndarray, response: np.ndarray) -> bytes:
+    return np.concatenate([prompt, response], dtype=np.int32, casting="unsafe").tobytes()
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -13,7 +13,7 @@ from hpo.plan.passes import Batching
 
 # A cut repeats the path above it, so a plan with more cuts must save at least this share of the time.
 _WORTH_A_CUT = 0.05
-_PRECISION = 0.005  # The search for the most even plan ends this close to it.
+_PRECISION = 0.01  # The search for the most even plan ends this close to it.
 _MOST_PADDING = 0.25  # A row is padded by at most this share of the longest beside it,
 _HARMLESS_PADDING = 32  # or by this many tokens.
 
@@ -31,13 +31,12 @@ def plan_trees(
     cutter = _Cutter(tree, predicted, batching, costs)
     cuts = [cutter.by_length] if batching.is_padded else [cutter.by_subtree, cutter.in_order]
     pieces = cuts[0](math.inf)
-    if ranks > 1 and pieces:
-        count = math.ceil(len(pieces) / ranks) * ranks
-        least = max(cutter.costliest_row, tree_flops(tree, predicted, costs) / count)
-        for cut in cuts:
-            even = _most_even(cut, count, least, max(piece.cost for piece in pieces))
-            if even and _duration(even, ranks) <= (1 - _WORTH_A_CUT) * _duration(pieces, ranks):
-                pieces = even
+    for cut in cuts if ranks > 1 and pieces else ():
+        count, total = math.ceil(len(pieces) / ranks) * ranks, sum(piece.cost for piece in pieces)
+        to_beat = (1 - _WORTH_A_CUT) * _duration(pieces, ranks)
+        if total / ranks <= to_beat:
+            even = _most_even(cut, count, max(cutter.costliest_row, total / count), max(each.cost for each in pieces))
+            pieces = even if even and _duration(even, ranks) <= to_beat else pieces
     # The ranks run one round at a time, so a round's micro-batches should cost alike.
     trees = [tree.subtree(piece.places) for piece in sorted(pieces, key=lambda piece: -piece.cost)]
     trees += [tree.subtree([])] * (-len(trees) % ranks)
@@ -56,13 +55,15 @@ class _Piece(NamedTuple):
 
     size: int  # In the unit of the budget: tokens or rows.
     cost: float
-    places: list[int]
+    places: Sequence[int]
 
     def joined(self, others: Sequence["_Piece"], path: "_Piece") -> "_Piece":
         """Return this piece together with others, each of which has `path` in common with it."""
-        size = self.size + sum(other.size - path.size for other in others)
-        cost = self.cost + sum(other.cost - path.cost for other in others)
-        return _Piece(size, cost, self.places + [place for other in others for place in other.places])
+        size, cost, places = self.size, self.cost, list(self.places)
+        for other in others:
+            size, cost = size + other.size - path.size, cost + other.cost - path.cost
+            places += other.places
+        return _Piece(size, cost, places)
 
 
 class _Cutter:
@@ -71,28 +72,37 @@ class _Cutter:
     def __init__(self, tree: PrefixTree, predicted: Sequence[int], batching: Batching, costs: CostModel) -> None:
         self._tree, self._batching, self._costs = tree, batching, costs
         self._budget = batching.max_tokens or batching.max_rows or len(tree.rows)
-        self._nodes = tree.nodes()
         self._rows = [
             _Piece(length if batching.max_tokens else 1, costs.of_prompt(length) + costs.head * predicted[row], [place])
             for place, (row, length) in enumerate(zip(tree.rows.tolist(), tree.lengths.tolist(), strict=True))
         ]
         self.costliest_row = max((row.cost for row in self._rows), default=0)
+        self._paths = [*map(self._path, tree.shared.tolist())]  # What each row has in common with the one before.
+        *nodes, self._root = tree.nodes()
+        self._subtrees: dict[Node, _Piece] = {}
+        for node in nodes:
+            parts, path = [self._subtrees[child] for child in node.children], self._path(node.depth)
+            size = path.size + sum(part.size - path.size for part in parts)
+            cost = path.cost + sum(part.cost - path.cost for part in parts)
+            self._subtrees[node] = _Piece(size, cost, node.places) if parts else self._rows[node.places.start]
 
     def _path(self, depth: int) -> _Piece:
         return _Piece(depth if self._batching.max_tokens else 0, self._costs.of_prompt(depth), [])
 
     def by_subtree(self, limit: float) -> list[_Piece]:
         """Join pieces from the leaves upwards, so that rows with the most in common are the first to be together."""
+        too_large = [self._root]
+        for node in too_large:
+            too_large += [
+                each for each in node.children if each.children and not self._fits(self._subtrees[each], limit)
+            ]
         below: dict[Node, list[_Piece]] = {}
-        full: list[_Piece] = []
-        for node in self._nodes:
-            if node.children:
-                pieces = self._packed([each for child in node.children for each in below.pop(child)], node, limit)
-            else:
-                pieces = [self._rows[place] for place in node.places]
-            below[node] = [piece for piece in pieces if piece.size <= self._budget]
-            full += [piece for piece in pieces if piece.size > self._budget]
-        return full + below[self._nodes[-1]]
+        full: list[_Piece] = []  # Nothing can join a row that is over the budget.
+        for node in reversed(too_large):
+            parts = [part for child in node.children for part in below.pop(child, [self._subtrees[child]])]
+            full += [part for part in parts if part.size > self._budget]
+            below[node] = self._packed([part for part in parts if part.size <= self._budget], node, limit)
+        return full + below[self._root]
 
     def _packed(self, pieces: list[_Piece], node: Node, limit: float) -> list[_Piece]:
         path = self._path(node.depth)
@@ -105,10 +115,9 @@ class _Cutter:
     def in_order(self, limit: float) -> list[_Piece]:
         """Fill each piece with the next rows in depth-first order. This cuts through subtrees, but leaves no gaps."""
         pieces: list[_Piece] = []
-        for row, shared in zip(self._rows, self._tree.shared.tolist(), strict=True):
-            path = self._path(shared)
-            if pieces and self._fits(pieces[-1], row.size - path.size, row.cost - path.cost, limit):
-                pieces[-1] = pieces[-1].joined([row], path)
+        for row, path in zip(self._rows, self._paths, strict=True):
+            if pieces and self._fits(longer := pieces[-1].joined([row], path), limit):
+                pieces[-1] = longer
             else:
                 pieces.append(row)
         return pieces
@@ -121,14 +130,15 @@ class _Cutter:
             first = pieces[-1].places[0] if pieces else place
             longest, padded = lengths[first], self._rows[first]._replace(places=[place])
             is_alike = longest - lengths[place] <= max(_MOST_PADDING * longest, _HARMLESS_PADDING)
-            if pieces and is_alike and longest <= may_be_padded and self._fits(pieces[-1], *padded[:2], limit):
-                pieces[-1] = pieces[-1].joined([padded], self._path(0))
+            may_join = pieces and is_alike and longest <= may_be_padded
+            if may_join and self._fits(longer := pieces[-1].joined([padded], self._path(0)), limit):
+                pieces[-1] = longer
             else:
                 pieces.append(self._rows[place])
         return pieces
 
-    def _fits(self, piece: _Piece, size: int, cost: float, limit: float) -> bool:
-        return piece.size + size <= self._budget and piece.cost + cost <= limit
+    def _fits(self, piece: _Piece, limit: float) -> bool:
+        return piece.size <= self._budget and piece.cost <= limit
 
 
 def _most_even(cut: Callable[[float], list[_Piece]], count: int, low: float, high: float) -> list[_Piece] | None:

@@ -143,7 +143,12 @@ def activations(worker):
     """The tokens that an MLP sees, and the bytes that are kept for the backward pass, besides weights."""
     seen, kept = [], {}
     worker.module.model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[1]))
-    rows = [np.arange(640) % 256] * 4, [np.arange(80)] * 4, [0] * 4, torch.ones(4, 80, dtype=torch.bool)
+    rows = (
+        [np.arange(640) % 256] * 4,
+        [np.arange(80) + row for row in range(4)],
+        [0] * 4,
+        torch.ones(4, 80, dtype=torch.bool),
+    )
 
     def keep(tensor):
         if max(tensor.shape, default=0) > 64 and tensor.shape != (260, 32):

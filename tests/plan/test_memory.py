@@ -103,12 +103,13 @@ KEEP_ALL = f"{MODEL}.enable_gradient_checkpointing=false"
     ],
 )
 def test_the_estimate_is_near_the_tensors_of_a_real_update(model_folder, name, settings):
-    folder = model_folder(name, hidden_size=64, intermediate_size=160, head_dim=16, num_hidden_layers=4)
+    heads = {} if name == "deepseek_v3" else {"head_dim": 16}  # There it is the size of the rotary part.
+    folder = model_folder(name, hidden_size=64, intermediate_size=160, num_hidden_layers=4, **heads)
     shape = ["data.train_batch_size=2", "data.max_prompt_length=200", "data.max_response_length=50", f"{ROLLOUT}.n=2"]
     step = Step(folder, *shape, f"{ACTOR}.ppo_max_token_len_per_gpu=300", *settings, groups=[])
     for worker in (trained := [*filter(None, (step.actor, step.critic))]):
         worker.whole = lambda _: None  # It would record each gradient.
-    groups = [scripted.group(uid, range(200), [range(50), range(9, 59)], [0, 1]) for uid in "ab"]
+    groups = [scripted.group(str(n), range(n, n + 200), [range(50), range(9, 59)], [0, 1]) for n in range(2)]
     step.learn(groups, 1)
     with LiveTensors() as live:
         for worker in trained:

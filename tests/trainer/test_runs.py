@@ -102,7 +102,9 @@ def test_sharing_the_prefix_changes_the_work_and_nothing_else(job):
     write_jsonl(job.data, [row | {"prompt": f"{'x' * 600}{number}"} for number, row in enumerate(question_rows(2))])
     settings = [*sizes, f"{ROLLOUT}.ignore_eos=true", f"{ACTOR}.entropy_coeff=0.01", "trainer.total_training_steps=1"]
     (shared,), (separate,) = (job.run(*settings, f"{MODEL}.share_prefix={on}", name=str(on)) for on in (True, False))
-    assert (shared["perf/tokens_computed"], separate["perf/tokens_computed"]) == (1536, 8704)
+    # The two prompts differ only near their ends, and a few responses may begin alike.
+    assert 1000 < shared["perf/tokens_computed"] < 1050 and separate["perf/tokens_computed"] == 8704
+    assert (shared["perf/tokens_computed"] + shared["perf/tokens_saved"], separate["perf/tokens_saved"]) == (8704, 0)
     assert shared["critic/score/mean"] == separate["critic/score/mean"]
     assert shared["actor/grad_norm"] == pytest.approx(separate["actor/grad_norm"], rel=1e-5)
 
