@@ -48,6 +48,7 @@ class Episode:
     renderer: PromptRenderer | None = None
     draw: int = 0  # How many groups were drawn before this episode's, in this run or this validation.
     is_validation: bool = False
+    wants_experts: bool = False  # Whether its turns are trained with the experts that the engine chose.
 
     def __post_init__(self) -> None:
         self.trajectory, self.chat_log = Trajectory(), ChatLog()
@@ -145,11 +146,13 @@ class Episode:
             group=self.group,
             episode=f"{self.group}/{self.number}" if is_turn else None,
             may_go_on=is_turn and len(self.trajectory.turns) + 1 < self.limits.turns,
+            wants_experts=is_turn and self.wants_experts,
         )
         self._own_seconds += self.seconds_since_engine()
         self._in_engine += 1
         try:
             generation = await self._engine.generate(request)
+            _check_experts(request, generation)
         except HpoError as error:
             self.engine_failure = error
             raise
@@ -164,3 +167,19 @@ class Episode:
         parts = {part.name: getattr(generation, part.name) for part in fields(Generation)}
         # Greedy decoding has no distribution to learn, so engines and the trainer both use log-probs at temperature 1.
         return GenerationAtTemperature(**parts, temperature=params.temperature or 1.0)
+
+
+def _check_experts(request: GenerationRequest, generation: Generation) -> None:
+    if not (request.wants_experts and len(generation.token_ids)):
+        return
+    tokens, experts = len(request.prompt_ids) + len(generation.token_ids) - 1, generation.experts
+    if experts is None:
+        raise EngineError(
+            "The engine does not report the experts that it chose (Generation.experts), and "
+            "actor_rollout_ref.actor.router_replay.mode=R3 needs them. R2 works with any engine."
+        )
+    if experts.ndim != 3 or len(experts) != tokens or experts.dtype.kind != "i":
+        raise EngineError(
+            f"The engine's experts must be signed integers of shape [{tokens} tokens, layers, experts per token], "
+            f"and are {experts.dtype} of shape {list(experts.shape)}."
+        )

@@ -8,6 +8,10 @@ import numpy as np
 from hpo.agents.repeats import repeated_length
 from hpo.engines.engine import Generation, StopReason
 
+# The experts of all of a row's tokens but the last, from the prompt's first on. They are in consecutive pieces of shape
+# [tokens, layers that have experts, experts per token], so that rows can hold the same array for what they share.
+RowExperts = tuple[np.ndarray, ...]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GenerationAtTemperature(Generation):
@@ -28,6 +32,7 @@ class Row:
     trains_observations: bool = False
     # The observations between the previous row and this one. They are also in `prompt_ids`, amid repeated history.
     observed_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    experts: RowExperts = ()  # Those that the engine chose, if the run replays them.
 
     @property
     def trained(self) -> np.ndarray:
@@ -45,6 +50,10 @@ class Row:
         self.sampled = np.concatenate([self.sampled, np.zeros(gap, np.bool_), np.ones(length, np.bool_)])
         self.log_probs = np.concatenate([self.log_probs, np.zeros(gap), generation.log_probs], dtype=np.float32)
         self.versions = np.concatenate([self.versions, np.full(gap, -1), generation.versions], dtype=np.int32)
+        if generation.experts is not None:
+            # Earlier tokens keep the experts with which their turn was sampled. The copy lets the repeated ones go.
+            known = sum(map(len, self.experts))
+            self.experts += (generation.experts[known:].copy() if known else generation.experts,)
 
 
 @dataclass

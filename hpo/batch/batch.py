@@ -41,6 +41,8 @@ class Batch(DataProto):
     episode_tokens = Column("episode_tokens")  # The number of trained tokens in all of its episode's rows.
     observed_before = Column("observed_before")  # The number of tokens observed since its episode's previous row.
     reward_baseline = Column("reward_baseline")  # The score of its group's greedy episode, or 0.
+    # For each row under router replay, its `RowExperts`: the engine's (R3), or those of the old log-probs' pass (R2).
+    experts = Column("experts")
     # For each token, from `build_batch`.
     response_ids = Column("response_ids")
     response_mask = Column("response_mask")  # Whether the token is trained.

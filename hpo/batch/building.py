@@ -7,6 +7,7 @@ import numpy as np
 
 from hpo.agents.trajectory import Row
 from hpo.batch.batch import COLUMN_NAMES, Batch
+from hpo.batch.experts import share_in_batch
 from hpo.batch.groups import Group, Sample
 from hpo.config.schema import Config
 from hpo.errors import HpoError, as_config_error
@@ -30,6 +31,7 @@ def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) ->
     """Return the rows of the groups' usable episodes. `extra_columns` name functions under `register_column`."""
     episodes = [(group, sample) for group in groups for sample in group.usable]
     has_temperatures = any(turn.temperature for _, sample in episodes for turn in sample.trajectory.turns)
+    has_experts = any(row.experts for _, sample in episodes for row in sample.trajectory.rows)
     rows: list[dict[str, Any]] = []
     for number, (group, sample) in enumerate(episodes):
         of_episode = {
@@ -38,12 +40,16 @@ def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) ->
             Batch.episode_tokens: sum(int(row.trained.sum()) for row in sample.trajectory.rows),
             Batch.reward_baseline: group.baseline.score if group.baseline else 0.0,
         }
-        own = [row | of_episode for row in _rows(sample, has_temperatures, extra_columns)]
+        own = [row | of_episode for row in _rows(sample, has_temperatures, has_experts, extra_columns)]
         rows += [row | more for row, more in zip(own, sample.computed, strict=True)] if sample.computed else own
-    return Batch(non_tensor_batch={str(name): _column([row[name] for row in rows]) for name in rows[0]})
+    batch = Batch(non_tensor_batch={str(name): _column([row[name] for row in rows]) for name in rows[0]})
+    share_in_batch(batch)
+    return batch
 
 
-def _rows(sample: Sample, has_temperatures: bool, extra_columns: Collection[str]) -> Iterator[dict[Any, Any]]:
+def _rows(
+    sample: Sample, has_temperatures: bool, has_experts: bool, extra_columns: Collection[str]
+) -> Iterator[dict[Any, Any]]:
     """Yield the columns of each of the episode's rows that has a response."""
     assert sample.token_scores is not None
     trajectory, start = sample.trajectory, 0
@@ -60,6 +66,7 @@ def _rows(sample: Sample, has_temperatures: bool, extra_columns: Collection[str]
                 Batch.versions: row.versions,
                 Batch.observed_before: len(row.observed_ids),
                 **({Batch.temperatures: trajectory.temperatures(number)} if has_temperatures else {}),
+                **({Batch.experts: row.experts} if has_experts else {}),
                 **{name: each[tokens] if each.ndim else each.item() for name, each in values.items()},
             }
 

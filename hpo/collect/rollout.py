@@ -14,6 +14,7 @@ from hpo.agents import Agent, Episode, Limits, Trajectory
 from hpo.agents.choosing import Agents
 from hpo.agents.playing import play
 from hpo.background import BackgroundLoop
+from hpo.batch.experts import share_in_group
 from hpo.batch.groups import Group, Sample
 from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
@@ -39,6 +40,7 @@ class _SamplingSettings:
     params: SamplingParams
     n: int
     baseline: bool = False
+    wants_experts: bool = False
 
 
 class Rollout:
@@ -75,7 +77,9 @@ class Rollout:
         )
         own = rollout.val_kwargs
         changed = replace(params, temperature=own.temperature if own.do_sample else 0, top_p=own.top_p, top_k=own.top_k)
-        self._training = _SamplingSettings("train", params, rollout.n, config.needs_greedy_baseline)
+        self._training = _SamplingSettings(
+            "train", params, rollout.n, config.needs_greedy_baseline, config.engine_reports_experts
+        )
         self._validation = _SamplingSettings("val", changed, own.n)
 
     async def play(self, draw: int, prompt: Prompt, validation_scorer: Scorer | None = None) -> Group:
@@ -84,11 +88,15 @@ class Rollout:
         uid, agent, n = f"{sampling.name}-{draw}", self._agents.for_row(prompt.fields), sampling.n
         settings = [sampling.params] * n + [replace(sampling.params, temperature=0)] * sampling.baseline
         shared = (self._limits, self._renderer, draw, sampling is self._validation)
-        episodes = [Episode(prompt, self.engine, each, uid, number, *shared) for number, each in enumerate(settings)]
+        episodes = [
+            Episode(prompt, self.engine, each, uid, number, *shared, sampling.wants_experts and number < n)
+            for number, each in enumerate(settings)
+        ]
         generating = asyncio.gather(*(self._play_one(agent, episode) for episode in episodes))
         self._generating.add(generating)
         generating.add_done_callback(self._generating.discard)
         samples = await generating
+        share_in_group(samples)
         group = Group(uid, samples[:n], samples[n] if sampling.baseline else None, time.perf_counter())
         await (validation_scorer or self.scorer).score_if_group_scope(group)
         return group
@@ -106,6 +114,7 @@ class Rollout:
         async def sample() -> Sample:
             limits = replace(self._limits, turns=1)
             episode = Episode(prompt, self.engine, self._training.params, f"probe-{step}", 0, limits)
+            episode.wants_experts = self._training.wants_experts
             await episode.generate(prompt.token_ids, max_tokens=_PROBE_TOKENS)
             return Sample(episode.group, prompt, episode.trajectory)
 

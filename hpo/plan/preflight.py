@@ -12,12 +12,14 @@ from hpo.errors import missing_extra
 from hpo.families.model_config import is_local_path, local_model_config, split_obstacle
 from hpo.plan.layout import Layout
 from hpo.plan.roles import model_of, role_spec
+from hpo.plan.router_replay import replay_obstacles
 from hpo.plugins import names_a_file
 
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
-    return [*layout.obstacles(), *missing, *_unsplittable_models(config, layout), *_overwritten_model(config)]
+    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config)]
+    return [*layout.obstacles(), *missing, *unfit, *_overwritten_model(config)]
 
 
 def _overwritten_model(config: Config) -> Iterator[str]:

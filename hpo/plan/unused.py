@@ -9,6 +9,7 @@ from hpo.families.model_config import ATTENTION_CHOICES
 from hpo.plan.layout import Layout
 from hpo.plan.passes import Passes
 from hpo.plan.roles import role_spec, roles_of
+from hpo.plan.router_replay import records_experts
 from hpo.registry import REWARD_MANAGERS
 from hpo.traits import BUILT_IN_LOSSES
 
@@ -71,7 +72,8 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
         yield not model.uses_lora, "lora_rank is 0", shape
         yield model.lora_adapter_path is not None, "the saved adapter has its own", [f"{name}.lora_rank", *shape]
     log_prob_keys = [f"{_ROLLOUT}.log_prob_{name}" for name in (*_SIZE_KEYS, "use_dynamic_bsz")]
-    yield not passes.needs_old_log_probs, "the old log-probs need no pass of their own", log_prob_keys
+    has_pass = passes.needs_old_log_probs or records_experts(config, passes)
+    yield not has_pass, "the old log-probs need no pass of their own", log_prob_keys
     validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir")
     validation_keys += [f"{_ROLLOUT}.val_kwargs", *_under("data", "val_batch_size", "val_max_samples")]
     yield not config.data.val_files, "there are no data.val_files", validation_keys

@@ -12,11 +12,13 @@ from hpo.background import start_in_thread
 from hpo.batch.batch import Batch, any_in_row
 from hpo.batch.building import build_batch
 from hpo.batch.episodes import Episodes
+from hpo.batch.experts import share_in_batch
 from hpo.batch.groups import Group, Sample
 from hpo.config.schema import Config
 from hpo.errors import HpoError
 from hpo.plan.passes import Passes
 from hpo.plan.roles import ACTOR, CRITIC, REFERENCE, role_spec
+from hpo.plan.router_replay import MODE_KEY, records_experts
 from hpo.seeding import derive_seed
 from hpo.tracking.logger import Metrics
 from hpo.trainer.learn.advantages import Advantages
@@ -44,6 +46,11 @@ class Learner:
 
     def score(self, batch: Batch, step: int, metrics: Metrics) -> None:
         """Add what the advantages and the losses need from the models as they are now."""
+        if self.config.engine_reports_experts and not batch.has(Batch.experts):
+            raise HpoError(
+                f"{MODE_KEY}=R3 needs the engine's experts, and no episode has any. An agent that builds its own "
+                "trajectory must give `add_turn` the generations of `episode.generate`."
+            )
         if batch.has(Batch.old_log_probs):  # A filter has had them computed, by `final_rewards`.
             metrics |= self._against_engine(batch, step)
         elif self.passes.advantages_need_old_log_probs:
@@ -72,7 +79,7 @@ class Learner:
         needs_all_rows = self.passes.looks_at_every_row and bool(runs.any())
         in_first_update = mini_batch_numbers(batch, self.passes.actor) == 0
         if not batch.has(Batch.old_log_probs):
-            if self.passes.needs_old_log_probs and runs.any():
+            if (self.passes.needs_old_log_probs or records_experts(self.config, self.passes)) and runs.any():
                 self._add_old_log_probs(batch, runs | needs_all_rows, step, metrics)
             elif not (runs & in_first_update).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.
@@ -95,7 +102,7 @@ class Learner:
             return {}
         assert self.reference is not None
         batch = build_batch(groups)
-        computed = self.actor.infer(ACTOR.method, batch, self.passes.old_log_prob)
+        computed = self.actor.infer(self._old_pass_method, batch, self.passes.old_log_prob)
         computed.old_log_probs = computed.log_probs
         computed.union(self.reference.infer(REFERENCE.method, batch, self.passes.reference))
         batch.union(computed)
@@ -135,14 +142,22 @@ class Learner:
         return runs | any_in_row(batch.chosen) if loss.traits.penalises_chosen else runs
 
     def _add_old_log_probs(self, batch: Batch, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
-        rows = self._with_log_probs(batch[wanted], metrics)
+        rows = self._with_log_probs(batch[wanted], metrics, self._old_pass_method)
         metrics |= self._against_engine(rows, step)
         batch.old_log_probs = np.full(len(batch), None)
         batch.old_log_probs[wanted] = rows.log_probs
+        if records_experts(self.config, self.passes):
+            share_in_batch(rows)  # Rounding may have routed a token differently in two micro-batches.
+            batch.experts = np.full(len(batch), None)
+            batch.experts[wanted] = rows.experts
 
-    def _with_log_probs(self, rows: Batch, metrics: Metrics) -> Batch:
+    @property
+    def _old_pass_method(self) -> str:
+        return "compute_log_prob_and_experts" if records_experts(self.config, self.passes) else ACTOR.method
+
+    def _with_log_probs(self, rows: Batch, metrics: Metrics, method: str = ACTOR.method) -> Batch:
         with timed(metrics, "old_log_prob"):
-            rows.union(self.actor.infer(ACTOR.method, rows, self.passes.old_log_prob))
+            rows.union(self.actor.infer(method, rows, self.passes.old_log_prob))
         return rows
 
     def _against_engine(self, rows: Batch, step: int) -> Metrics:

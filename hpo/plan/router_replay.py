@@ -1,0 +1,53 @@
+"""What router replay adds to a step, and when it cannot work."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hpo.config.schema import Config
+from hpo.families.adapter import FAMILIES
+from hpo.families.model_config import local_model_config
+from hpo.plan.passes import Passes
+
+MODE_KEY = "actor_rollout_ref.actor.router_replay.mode"
+
+
+def records_experts(config: Config, passes: Passes) -> bool:
+    """Return whether a pass before the updates notes the experts for them. A lone update would choose the same ones."""
+    is_r2 = config.actor_rollout_ref.actor.router_replay.mode == "R2"
+    return is_r2 and (passes.needs_old_log_probs or passes.actor.optimizer_steps > 1)
+
+
+def describe_replay(config: Config, passes: Passes) -> Iterator[str]:
+    if config.engine_reports_experts:
+        yield "Router replay (R3): the actor's passes use the experts that the engine chose."
+    elif records_experts(config, passes):
+        source = "the old log-probs' pass" if passes.needs_old_log_probs else "one more pass before them"
+        yield f"Router replay (R2): the updates use the experts that were chosen in {source}."
+    elif config.actor_rollout_ref.actor.router_replay.mode == "R2":
+        yield "Router replay (R2): a batch's one update gives the old log-probs too, so both have the same experts."
+
+
+def replay_obstacles(config: Config) -> Iterator[str]:
+    """Yield why the experts cannot be replayed. The workers check a model that is not downloaded yet."""
+    mode = config.actor_rollout_ref.actor.router_replay.mode
+    model = None if mode == "disabled" else local_model_config(config.actor_rollout_ref.model)
+    if model and not _may_have_experts(model):
+        yield f"{MODE_KEY}={mode} needs a mixture of experts, and {config.actor_rollout_ref.model.path} is dense."
+
+
+def _may_have_experts(model: Mapping[str, Any]) -> bool:
+    adapter, layers = FAMILIES.find(model.get("model_type")), model.get("num_hidden_layers")
+    # A plug-in's adapter need not state its experts, since they matter to it only for the memory estimate.
+    if adapter and model["model_type"] in FAMILIES.built_in and isinstance(layers, int):
+        try:
+            return any(adapter(model).experts(layer).number for layer in range(layers))
+        except (LookupError, TypeError):  # Loading the model reports a damaged config.
+            return True
+    return _mentions_experts(model)
+
+
+def _mentions_experts(settings: Mapping[str, Any]) -> bool:
+    return any(
+        _mentions_experts(value) if isinstance(value, Mapping) else "expert" in name and bool(value)
+        for name, value in settings.items()
+    )
