@@ -146,7 +146,7 @@ class Episode:
             group=self.group,
             episode=f"{self.group}/{self.number}" if is_turn else None,
             may_go_on=is_turn and len(self.trajectory.turns) + 1 < self.limits.turns,
-            wants_experts=is_turn and self.wants_experts,
+            wants_experts=self.wants_experts,  # An agent that builds its own trajectory may train any of its samples.
         )
         self._own_seconds += self.seconds_since_engine()
         self._in_engine += 1

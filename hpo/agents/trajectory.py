@@ -52,8 +52,7 @@ class Row:
         self.versions = np.concatenate([self.versions, np.full(gap, -1), generation.versions], dtype=np.int32)
         if generation.experts is not None:
             # Earlier tokens keep the experts with which their turn was sampled. The copy lets the repeated ones go.
-            known = sum(map(len, self.experts))
-            self.experts += (generation.experts[known:].copy() if known else generation.experts,)
+            self.experts += (generation.experts[sum(map(len, self.experts)) : len(self) - 1].copy(),)
 
 
 @dataclass

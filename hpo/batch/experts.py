@@ -48,7 +48,7 @@ def shared_experts(
     """Give each token the experts of the first row that has the same tokens up to it, and knows its experts.
 
     A pass computes a shared token once if its rows meet in a micro-batch, and otherwise once for each. Only if the rows
-    agree is the gradient the same either way. Rows hold the same arrays for what they share, so that it is pickled once.
+    agree is the gradient the same either way. Rows hold the same arrays for what they share, so it is pickled once.
     """
     example = next((pieces[0] for pieces in experts if pieces), None)
     if example is None:
