@@ -6,7 +6,7 @@ watched or answered here, so the model's own code still computes the weights, an
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hpo.errors import ConfigError
+from hpo.models.loading import _checkpointed
 
 _ROUTER_NAMES = ("router", "gate")
 _hooking = threading.Lock()
@@ -192,21 +194,16 @@ class _TopKWatch(TorchFunctionMode):
 def _follow_recomputation(model: Any) -> None:
     """Have gradient checkpointing recompute each layer under the routing of its forward pass."""
     for layer in model.modules():
-        checkpoint = getattr(layer, "_gradient_checkpointing_func", None)
-        if checkpoint is not None and getattr(checkpoint, "func", None) is not _checkpoint_with_routing:
-            layer._gradient_checkpointing_func = partial(_checkpoint_with_routing, checkpoint)
+        if isinstance(layer, GradientCheckpointingLayer) and getattr(layer.forward, "func", None) is _checkpointed:
+            layer.forward = partial(_checkpointed_with_routing, *layer.forward.args)
 
 
-def _checkpoint_with_routing(
-    checkpoint: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    # The recomputation comes after the pass has ended, and on a GPU it runs on autograd's thread.
+def _checkpointed_with_routing(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     routing = _current.routing
-    if routing is None:
-        return checkpoint(forward, *args, **kwargs)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
-        with routing.active():
+        # The recomputation comes after the pass has ended, and on a GPU it runs on autograd's thread.
+        with routing.active() if routing else nullcontext():
             return forward(*args, **kwargs)
 
-    return checkpoint(routed, *args, **kwargs)
+    return _checkpointed(routed, *args, **kwargs)

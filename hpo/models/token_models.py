@@ -1,6 +1,7 @@
 """Models that give a number for each trained token of ragged rows: a log-prob, a value or a reward."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from hpo.attention.prefix_tree import PrefixTree
 from hpo.models.chunked_head import LogitTransform, chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
 from hpo.models.padding import padded_groups, padding_limit
+from hpo.models.row_routing import PassTokens, RowRouting
 from hpo.parallel.sequence_parallel import SequenceShare, share_of
 from hpo.plan.layout import SequenceSplit
 from hpo.protocol import pad_rows
@@ -31,6 +33,7 @@ class Rows:
     split: SequenceSplit = field(default_factory=SequenceSplit)  # All ranks of the split get the same rows.
     # Each response token's temperature, where NaN means the run's temperature. Empty if all tokens use the run's.
     temperatures: Sequence[np.ndarray] = ()
+    routing: RowRouting | None = None  # Records or replays the experts. Without it, the routers are left alone.
 
     def trained_among_responses(self) -> Tensor:
         """Return `mask` without its padding: one entry for each response token, in row order."""
@@ -66,7 +69,14 @@ class TokenModel(nn.Module):
         packed = pack(rows.prompts, rows.responses, rows.prefixes, rows.mask.device)
         share = share_of(packed, packed.predictors[rows.trained_among_responses()], rows.split)
         self.tokens_computed += len(share.input_ids)
-        with self._autocast(rows):
+        routed: AbstractContextManager[None] = nullcontext()
+        if rows.routing:
+            places = {row: packed.places(row) for row in range(len(rows.prompts))}
+            length = len(share.input_ids) * rows.split.size
+            routed = rows.routing.during(
+                self.model, PassTokens(places, length, rows.mask.device, share.group, share.tokens)
+            )
+        with routed, self._autocast(rows):
             hidden = hidden_states(self.model, share.input_ids, share.position_ids, share.attention, share.recurrence)
         return hidden.index_select(0, share.places), share
 
@@ -84,7 +94,11 @@ class TokenModel(nn.Module):
             starts = np.array([len(rows.prompts[row]) - 1 for row in members])
             drops_logits = field == "logits" and self.model._supports_logits_to_keep()
             options = {"logits_to_keep": ids.shape[1] - int(starts.min())} if drops_logits else {}
-            with self._autocast(rows):  # No token sees the padding that follows it, so no mask is needed.
+            routed: AbstractContextManager[None] = nullcontext()
+            if rows.routing:
+                places = {row: line * ids.shape[1] + np.arange(len(texts[row])) for line, row in enumerate(members)}
+                routed = rows.routing.during(self.model, PassTokens(places, ids.numel(), rows.mask.device))
+            with routed, self._autocast(rows):  # No token sees the padding that follows it, so no mask is needed.
                 output = self.model(input_ids=ids.to(rows.mask.device), use_cache=False, **options)[field]
             for row, own, start in zip(members, output.unbind(), starts - ids.shape[1], strict=True):
                 length = len(rows.responses[row])

@@ -15,6 +15,7 @@ from hpo.plan.passes import Batching, Passes
 from hpo.plan.precision import stored_dtype, trains_all_weights
 from hpo.plan.preflight import obstacles
 from hpo.plan.roles import role_spec, roles_with_models
+from hpo.plan.router_replay import describe_replay
 from hpo.plan.run_plan import RunPlan
 from hpo.plan.unused import unused_keys
 from hpo.registry import REWARD_MANAGERS
@@ -27,7 +28,11 @@ def describe(plan: RunPlan) -> str:
     sections = {
         "Run": _run(config),
         "Workers": _workers(config, layout),
-        "Each step": [*_step(config, passes), *_tokens(config, passes.actor.batching)],
+        "Each step": [
+            *_step(config, passes),
+            *describe_replay(config, passes),
+            *_tokens(config, passes.actor.batching),
+        ],
         "Fast paths": _fast_paths(config, passes),
         "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
         "Warnings": _warnings(config, layout, model),

@@ -21,6 +21,8 @@ from hpo.engines.engine import engine_dtype
 from hpo.errors import ConfigError
 from hpo.models import lora
 from hpo.models.gathering import gather_all, weight_buckets
+from hpo.models.routing import routers_of
+from hpo.models.row_routing import ReplayRows
 from hpo.models.sliced_loading import SlicedLoader
 from hpo.models.token_models import PolicyModel, Rows
 from hpo.plan.layout import Layout
@@ -35,12 +37,15 @@ from hpo.workers.trained_worker import MicroLoss, TrainedWorker
 class ActorWorker(TrainedWorker):
     role = "actor"
     loss_metric = "actor/pg_loss"
+    replaying_methods = ("compute_log_prob", "update")
 
     def __init__(self, config: Config, layout: Layout) -> None:
         roles = config.actor_rollout_ref
         super().__init__(config, layout, roles.model, roles.actor)
         if roles.model.uses_lora and self.world_size > 1:
             self._check_split("reference")
+        if roles.actor.router_replay.mode != "disabled":
+            routers_of(self.module.model)  # A model that has none is refused before anything is sampled.
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
         self._correction = correction = config.algorithm.rollout_correction
         self._is_weighted = bool(correction.level or (correction.bypass_mode and correction.rollout_rs))
@@ -63,6 +68,10 @@ class ActorWorker(TrainedWorker):
     @register(Dispatch.DP_COMPUTE)
     def compute_log_prob(self, data: DataProto) -> DataProto:
         return self._infer(data, self._forward)
+
+    @register(Dispatch.DP_COMPUTE)
+    def compute_log_prob_and_experts(self, data: DataProto) -> DataProto:
+        return self._infer(data, self._forward, records_experts=True)
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_prob(self, data: DataProto) -> DataProto:
@@ -103,6 +112,8 @@ class ActorWorker(TrainedWorker):
             )
             loss = loss + actor.kl_loss_coef * kl
             shares["actor/kl_loss"] = kl.item()
+        if isinstance(micro.rows.routing, ReplayRows):
+            means = {**means, "actor/router_overruled": micro.rows.routing.overruled_share()}
         return MicroLoss(loss, shares, means, outputs)
 
     def _old_policy(self, micro: MicroBatch, current: Tensor) -> dict[str, Tensor]:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from hpo.algorithms.aggregation import LossTotals
 from hpo.batch.batch import Batch
+from hpo.batch.experts import shared_experts
 from hpo.config.schema import Config
 from hpo.config.worker_schema import FSDPConfig
 from hpo.errors import ConfigError
 from hpo.families.model_config import split_obstacle
 from hpo.models.loading import is_packed, load_model_config, own_device
 from hpo.models.mixed_precision import cast_weights_in_forward
+from hpo.models.row_routing import RecordRows, ReplayRows
 from hpo.models.sliced_loading import SlicedLoader, allocate, fill
 from hpo.models.token_models import Rows, TokenModel
 from hpo.parallel.flops import CostModel
@@ -27,7 +29,7 @@ from hpo.parallel.sharding import device_mesh, reshard, shard
 from hpo.plan.layout import Layout, SequenceSplit
 from hpo.plan.precision import stored_dtype
 from hpo.plan.roles import model_of, role_spec
-from hpo.protocol import DataProto, pad_rows, unpad_rows
+from hpo.protocol import DataProto, object_column, pad_rows, unpad_rows
 from hpo.runtime.out_of_memory import on_out_of_memory
 from hpo.single_controller.base import Worker
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
@@ -64,8 +66,16 @@ class TokenColumns:
 
     def add(self, micro: MicroBatch, results: dict[str, Tensor]) -> None:
         for name, values in results.items() if self._reports and micro.places else ():
-            column = self.columns.setdefault(str(name), np.empty(self._size, dtype=object))
-            column[micro.places] = unpad_rows(values, map(len, micro.rows.responses))
+            self._column(name)[micro.places] = unpad_rows(values, map(len, micro.rows.responses))
+
+    def add_experts(self, micro: MicroBatch, record: RecordRows) -> None:
+        if self._reports and micro.places:
+            of_rows = [(record.experts[row],) for row in range(len(micro.places))]
+            shared = shared_experts(micro.rows.prompts, micro.rows.responses, of_rows)
+            self._column(Batch.experts)[micro.places] = object_column(shared)
+
+    def _column(self, name: str) -> np.ndarray:
+        return self.columns.setdefault(str(name), np.empty(self._size, dtype=object))
 
 
 @dataclass(frozen=True)
@@ -77,12 +87,14 @@ class ModelTraits:
     pass_columns: tuple[str, ...] = ROW_COLUMNS  # The columns that each of the worker's passes reads.
     loss_columns: tuple[str, ...] = ()  # The columns that its update reads besides those.
     pads_up_to: float = math.inf  # On the plain path, the longest row that may run beside others.
+    replaying_methods: tuple[str, ...] = ()  # The passes that use a batch's experts, if it has them.
 
 
 class ModelWorker(Worker, ABC):
     """One rank of a role. A call brings ragged rows, and in `meta_info` their `micro_batches`, `trees` and `split`."""
 
     pass_columns: tuple[str, ...] = ROW_COLUMNS
+    replaying_methods: tuple[str, ...] = ()
 
     def __init__(self, config: Config, layout: Layout, role: str, precision: FSDPConfig) -> None:
         self.config, self.layout = config, layout
@@ -143,7 +155,9 @@ class ModelWorker(Worker, ABC):
     @register(execute_mode=Execute.RANK_ZERO)
     def traits(self) -> ModelTraits:
         model, columns = self.module.model, (self.pass_columns, self.loss_columns())
-        return ModelTraits(is_packed(model), CostModel.of(model), *columns, self.module.pads_up_to)
+        return ModelTraits(
+            is_packed(model), CostModel.of(model), *columns, self.module.pads_up_to, self.replaying_methods
+        )
 
     def loss_columns(self) -> tuple[str, ...]:
         """Return the columns that this role's loss reads. The controller sends no others, and checks for these."""
@@ -169,18 +183,24 @@ class ModelWorker(Worker, ABC):
             if places:
                 mask = pad_rows(part.response_mask).to(self.device, torch.bool)
                 temperatures = list(part.temperatures) if part.has(Batch.temperatures) else []
-                rows = Rows(list(part.prompt_ids), list(part.response_ids), tree, mask, split, temperatures)
+                replay = ReplayRows(list(part.experts), list(part.response_mask)) if part.has(Batch.experts) else None
+                rows = Rows(list(part.prompt_ids), list(part.response_ids), tree, mask, split, temperatures, replay)
             else:  # The other ranks need this one's shards of each layer, so it runs one untrained token.
                 token = [np.zeros(1, dtype=np.int64)]
                 rows = Rows(token, token, [0], torch.zeros(1, 1, dtype=torch.bool, device=self.device), split)
             yield MicroBatch(places, part, rows)
 
     @torch.no_grad()
-    def _infer(self, data: DataProto, forward: Callable[[Rows], dict[str, Tensor]]) -> DataProto:
+    def _infer(
+        self, data: DataProto, forward: Callable[[Rows], dict[str, Tensor]], records_experts: bool = False
+    ) -> DataProto:
         self._fetch_weights()
         results = TokenColumns(data, self.rank)
         with self._running(data):
             for micro in self._micro_batches(data):
-                results.add(micro, forward(micro.rows))
+                record = RecordRows() if records_experts else None
+                results.add(micro, forward(replace(micro.rows, routing=record) if record else micro.rows))
+                if record:
+                    results.add_experts(micro, record)
         reshard(self.module)
         return DataProto(non_tensor_batch=results.columns)

@@ -46,7 +46,7 @@ class Role:
 
     def infer(self, method: str, batch: DataProto, batching: Batching) -> Batch:
         """Return the columns that a worker method computes without gradients."""
-        result = self._call(method, self._inputs(Batch.of(batch)), batching)
+        result = self._call(method, self._inputs(method, Batch.of(batch)), batching)
         self.workers.end_phase()
         return result.columns
 
@@ -62,7 +62,7 @@ class Role:
         for epoch in range(updates.epochs):
             for number in range(mini_batch_of.max() + 1):
                 members = mini_batch_of == number
-                data = self._inputs(batch[members & runs], loss_columns)
+                data = self._inputs("update", batch[members & runs], loss_columns)
                 running_tokens = sum(int(mask.sum()) for mask in data.response_mask)
                 data.meta_info |= {"totals": self._totals(batch[members]), "running_tokens": running_tokens, "lr": lr}
                 result = self._call("update", data, updates.batching)
@@ -78,10 +78,11 @@ class Role:
             trained.metrics[name] = sum(values) if name.endswith("/skipped_updates") else fmean(values)
         return trained
 
-    def _inputs(self, batch: Batch, loss_columns: Sequence[str] = ()) -> Batch:
+    def _inputs(self, method: str, batch: Batch, loss_columns: Sequence[str] = ()) -> Batch:
         """Return the columns that the workers have declared. It raises if the batch lacks one."""
         temperatures = [Batch.temperatures] * batch.has(Batch.temperatures)
-        return batch.take([*self._traits.pass_columns, *temperatures, *loss_columns])
+        experts = [Batch.experts] * (batch.has(Batch.experts) and method in self._traits.replaying_methods)
+        return batch.take([*self._traits.pass_columns, *temperatures, *experts, *loss_columns])
 
     def _totals(self, mini_batch: Batch) -> dict[str, Any]:
         tokens = dict(zip(mini_batch.episode, mini_batch.episode_tokens.tolist(), strict=True)).values()

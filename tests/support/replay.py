@@ -29,7 +29,9 @@ WEIGHTS = {
     "lfm2_moe": lambda router, logits, experts: _sigmoid(router, logits, experts, 1e-6),
     "gpt_oss": lambda router, logits, experts: logits.gather(-1, experts).softmax(-1),
     "gemma4_text": lambda router, p, experts: _normalised(p.gather(-1, experts)) * router.per_expert_scale[experts],
-    "deepseek_v2": lambda router, logits, experts: logits.softmax(-1).gather(-1, experts) * router.routed_scaling_factor,
+    "deepseek_v2": lambda router, logits, experts: (
+        logits.softmax(-1).gather(-1, experts) * router.routed_scaling_factor
+    ),
     "jamba": lambda router, logits, experts: logits.softmax(-1).gather(-1, experts),
 }
 
