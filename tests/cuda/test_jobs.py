@@ -24,6 +24,8 @@ JOBS = {
     "critic and reference": ("qwen3", [GAE, *ALL_TERMS, f"{ACTOR}.ppo_mini_batch_size=1"], True),
     "lora with windows": ("gemma3_text", [f"{MODEL}.lora_rank=2", *ALL_TERMS, TWO_STEPS], True),
     "experts": ("qwen3_moe", [f"{ACTOR}.policy_loss.loss_mode=gspo"], True),
+    "recorded experts": ("mixtral", [f"{ACTOR}.router_replay.mode=R2", f"{ACTOR}.ppo_epochs=2"], True),
+    "the engine's experts": ("qwen3_moe", [f"{ACTOR}.router_replay.mode=R3"], True),
     "weights in bf16": ("qwen2", [f"{ACTOR}.fsdp_config.model_dtype=bf16", TWO_STEPS], True),
     "chosen tokens": ("mistral", [f"{ACTOR}.policy_loss.loss_mode=clip_cov", f"{MODEL}.share_prefix=false"], True),
     "the plain path": ("soft_cap", [GAE, f"{ROLLOUT}.n=1"], False),

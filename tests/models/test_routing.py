@@ -18,6 +18,7 @@ from hpo.protocol import pad_rows
 from tests.support import tiny
 from tests.support.plain import assert_same_gradient, gradient, load_plain, relative_error
 from tests.support.replay import routed_rows, same_experts
+from tests.support.tiny_hybrids import HYBRID_MODELS
 
 _FOUR = {"num_experts": 4, "num_experts_per_tok": 2}
 _GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -29,6 +30,7 @@ PLAIN = {
     "jamba": _FOUR | {"attn_layer_period": 1, "attn_layer_offset": 0},
 }
 PACKED = ["mixtral", "qwen3_moe", "gpt_oss", "glm4_moe", "deepseek_v3", "gemma4_experts"]
+PACKED += ["qwen3_5_moe_text", "qwen3_next", "lfm2_moe"]
 # The third row is a prefix of the first, so its last token is one that has experts.
 PROMPTS = [np.arange(9), np.arange(9), np.arange(9), np.r_[:5, 40:43]]
 RESPONSES = [np.arange(50, 57), np.array([50, 51, 70, 71]), np.array([50]), np.arange(80, 85)]
@@ -41,9 +43,10 @@ WEIGHTS = torch.randn(MASK.shape, generator=torch.Generator().manual_seed(0)) * 
 def folders(model_folder, tokenizer, tmp_path_factory):
     @cache
     def folder(name):
-        if name not in PLAIN:
+        if name in tiny.MODELS:
             return model_folder(name)
-        return tiny.save_family(name, tokenizer, tmp_path_factory.mktemp(name), **PLAIN[name])
+        settings = PLAIN[name] if name in PLAIN else HYBRID_MODELS[name][1]
+        return tiny.save_family(name, tokenizer, tmp_path_factory.mktemp(name), **settings)
 
     return folder
 

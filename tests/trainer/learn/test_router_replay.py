@@ -8,8 +8,10 @@ import torch
 
 from hpo.config import load_config
 from hpo.errors import ConfigError, HpoError
+from hpo.protocol import pad_rows
+from hpo.trainer.learn.learner import Learner
 from hpo.trainer.main_ppo import run_ppo
-from tests.support import scripted
+from tests.support import scripted, tiny
 from tests.support.plain import assert_same_gradient, gradient, load_plain, relative_error
 from tests.support.replay import routed_rows, same_experts
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
@@ -65,19 +67,12 @@ def test_r3_trains_with_the_engines_experts(step, model_folder):
 
 
 def test_r3_replays_in_the_old_pass_and_the_reference_routes_freely(step, model_folder):
-    done, plain = (
-        step(R3, *TWO_UPDATES, *ALL_TERMS, LORA, f"{ACTOR}.ppo_mini_batch_size=3"),
-        load_plain(model_folder("mixtral")),
-    )
+    plain = load_plain(model_folder("mixtral"))
+    batch = step(R3, "algorithm.use_kl_in_reward=true").batch
     with torch.no_grad():
-        free = routed_rows(plain, *rows_of(done.batch))[0]
-    for got, want in zip(done.batch.ref_log_prob, free, strict=True):
-        np.testing.assert_allclose(got, want[: len(got)], atol=1e-5)
-    batch = step(R3, *TWO_UPDATES).batch
-    with torch.no_grad():
-        forced = routed_rows(plain, *rows_of(batch), experts_of(batch))[0]
-    for got, want in zip(batch.old_log_probs, forced, strict=True):
-        np.testing.assert_allclose(got, want[: len(got)], atol=1e-5)
+        free, forced = (routed_rows(plain, *rows_of(batch), experts)[0] for experts in (None, experts_of(batch)))
+    torch.testing.assert_close(pad_rows(batch.old_log_probs), forced, atol=1e-5, rtol=0)
+    torch.testing.assert_close(pad_rows(step(R3, *ALL_TERMS, LORA).batch.ref_log_prob), free, atol=1e-5, rtol=0)
     assert relative_error(forced, free) > 0.01
 
 
@@ -149,11 +144,61 @@ def test_r3_refuses_a_batch_without_experts_and_a_worker_refuses_a_dense_model(m
         Step(model_folder(), R2, groups=[])
 
 
+REWRITING_AGENT = """
+    from hpo.agents import Agent
+
+    class Rewriting(Agent):
+        async def run(self, episode):
+            prompt = list(episode.prompt.token_ids)
+            first = await episode.generate(prompt, max_tokens=3)
+            await episode.generate([*prompt, *first.token_ids, 5, 6], max_tokens=2)
+            await episode.generate([*prompt, 7], max_tokens=2)
+            episode.reward(episode.number)
+"""
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The batches of the jobs that a test runs."""
+    seen, score = [], Learner.score
+    monkeypatch.setattr(Learner, "score", lambda self, batch, *rest: seen.append(batch) or score(self, batch, *rest))
+    return seen
+
+
+@pytest.mark.parametrize("model", ["glm4_moe", "no adapter"])
+def test_a_job_of_several_turns_replays_what_the_engine_chose(job, model_folder, tokenizer, batches, model):
+    if model == "no adapter":
+        folder = tiny.save_family("olmoe", tokenizer, job.folder / "model", num_experts=4, num_experts_per_tok=2)
+    else:
+        folder = model_folder(model)
+    settings = [f"{ROLLOUT}.agent.path={job.write('agent.py', REWRITING_AGENT)}", "data.max_response_length=16"]
+    for row in job.run(f"{MODEL}.path={folder}", R3, *settings):
+        # In float32 the trainer's routers agree with the engine's, unless the experts sit on the wrong tokens.
+        assert row[OVERRULED] == 0 and row["rollout/logprob_diff_max"] < 1e-4 and row["episode/rows/mean"] == 2
+    assert len(batches) == 2 and all(experts.min() >= 0 for batch in batches for experts in experts_of(batch))
+
+
+def test_stale_samples_replay_the_experts_of_older_weights_after_a_resume_too(job, model_folder, batches):
+    settings = [f"{MODEL}.path={model_folder('mixtral')}", R3, f"{ACTOR}.optim.lr=2e-2", "trainer.save_freq=2"]
+    settings += ["async_training.max_staleness=1", "async_training.partial_rollout=true", "data.train_batch_size=1"]
+    job.run(*settings)
+    rows = job.run(*settings, "trainer.total_training_steps=4")
+    assert len(rows) == 4 and all(experts.min() >= 0 for batch in batches for experts in experts_of(batch))
+    assert all(row["rollout/staleness_max"] for row in rows if row[OVERRULED])
+
+
+def test_a_job_with_r2_trains_other_weights(job, model_folder):
+    settings = [f"{MODEL}.path={model_folder('qwen3_moe')}", *TWO_UPDATES, "trainer.total_training_steps=1"]
+    (replayed,), (free,) = job.run(*settings, R2), job.run(*settings, name="free")
+    assert replayed[OVERRULED] > 0 and replayed["rollout/old_log_prob"] == free["rollout/old_log_prob"]
+    assert not job.has_same_weights("run", "free")
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "line"),
     [
         ("mixtral", [R3], "(R3): the actor's passes use the experts that the engine chose"),
-        ("mixtral", [R2], "(R2): a batch's one update"),
+        ("mixtral", [R2, "data.train_batch_size=8"], "(R2): a batch's one update"),
         ("mixtral", [R2, *TWO_UPDATES], "chosen in the old log-probs' pass"),
         ("llama", [R2], "mode=R2 needs a mixture of experts"),
         ("gemma4_text", [R3], "mode=R3 needs a mixture of experts"),
