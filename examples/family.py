@@ -1,4 +1,4 @@
-"""A model family from a plug-in: with this adapter, OLMo 3 is packed, and each prompt is computed once.
+"""A model family from a plug-in: with this adapter, OLMo 3 is packed, and each shared token is computed once.
 
     python -m hpo.trainer.main_ppo --config-name quickstart \
         plugins=examples/family.py \

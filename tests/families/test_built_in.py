@@ -23,6 +23,11 @@ def test_every_family_that_is_packed_is_tested():
     assert {family for family, _ in tiny.PACKED_MODELS.values()} == set(PACKABLE_FAMILIES)
 
 
+def test_the_manual_lists_every_family():
+    listed = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/models.md").read_text()))
+    assert set(PACKABLE_FAMILIES) <= listed
+
+
 @pytest.mark.parametrize("name", tiny.PACKED_MODELS)
 def test_the_adapter_is_exact(name, tmp_path):
     family, settings = tiny.PACKED_MODELS[name]

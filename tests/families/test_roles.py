@@ -22,7 +22,6 @@ from tests.support.families import CPU, assert_matches_transformers, make_rows, 
 from tests.support.plain import assert_same_gradient, load_plain, plain_log_probs, relative_error
 from tests.support.runs import ACTOR, MODEL
 from tests.support.steps import GAE, Step
-from tests.support.tiny_hybrids import HYBRID_MODELS
 
 WITH_EXPERTS = ["mixtral", "qwen3_moe", "gpt_oss", "gemma4_experts", "glm4_moe", "deepseek_v3"]
 WITH_EXPERTS += ["qwen3_next", "qwen3_5_moe_text", "lfm2_moe"]
@@ -39,7 +38,7 @@ def last_states(model, rows):
     return torch.nn.utils.rnn.pad_sequence(states, batch_first=True)
 
 
-@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, *HYBRID_MODELS])
+@pytest.mark.parametrize("name", [*UNLIKE_LLAMA, "qwen3_5_moe_text", "qwen3_next", "lfm2_moe"])
 def test_lora_takes_every_linear_layer_and_equals_its_merged_weights(model_folder, name):
     folder, rows = model_folder(name), make_rows()
     settings = ModelConfig(str(folder), lora_rank=3, target_modules="all-linear")
