@@ -59,7 +59,9 @@ class _Mixing(NamedTuple):
 
 
 def _mixing_by_adapter(config: Any) -> _Mixing:
-    family, layers = FAMILIES.get(config.model_type)(config.to_dict()), range(config.num_hidden_layers)
+    stored, layers = config.to_dict(), range(config.num_hidden_layers)
+    usual_names = {usual: stored[own] for usual, own in config.attribute_map.items() if own in stored}
+    family = FAMILIES.get(config.model_type)(usual_names | stored)
     return _Mixing(
         sum(heads.queries * (heads.key_size + heads.value_size) for heads in map(family.heads, layers) if heads),
         max(family.experts(layer).per_token for layer in layers) or getattr(config, "num_experts_per_tok", 0),

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hpo.attention.interface import hidden_states
 from hpo.attention.packing import pack
 from hpo.config.worker_schema import ModelConfig
-from hpo.families import Heads
+from hpo.families import Family, Heads, register_family
 from hpo.families.model_config import PACKABLE_FAMILIES
 from hpo.families.size import ModelSize
 from hpo.models.loading import load_model, recompute_norms
@@ -120,6 +120,12 @@ def test_without_an_adapter_only_attention_layers_have_pairs(model_folder):
     one_layer = 12 * 4 * 8
     assert CostModel.of(load_plain(model_folder("recurrent"))).pair == one_layer
     assert CostModel.of(load_plain(model_folder("mamba"))).pair == 0
+
+
+def test_an_adapter_finds_the_heads_of_a_config_that_has_its_own_names(model_folder):
+    without = CostModel.of(model := load_plain(model_folder("gpt2")))
+    register_family("gpt2")(type("Gpt2", (Family,), {}))
+    assert CostModel.of(model) == without and without.pair == 2 * 12 * 4 * 8
 
 
 @pytest.mark.parametrize(("name", "state"), [("qwen3_5_moe_text", 4 * 8 * 6), ("lfm2_moe", 0)])
