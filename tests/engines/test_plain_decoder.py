@@ -8,8 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpo.engines.sample import Sample
+from hpo.engines.torch_engine import own_forward
 from hpo.engines.torch_engine.batcher import Batcher
-from hpo.engines.torch_engine.decoders import PlainDecoder, plain
+from hpo.engines.torch_engine.decoders import PlainDecoder
 from tests.engines.test_torch_engine import PROMPTS, request, uneven_requests
 from tests.support import tiny
 
@@ -35,6 +36,10 @@ PADDED = {
     "state_only": ("mamba", {"state_size": 4}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "delta_rule": ("qwen3_5_text", DELTA_RULE),
+    "positions_must_be_given": (
+        "bamba",
+        {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
+    ),
     "sinks": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOWS}),
 }
 UNPADDED = {
@@ -99,7 +104,7 @@ def test_where_padding_would_change_the_results_only_rows_of_one_length_share_a_
 
 def test_a_cache_of_an_unknown_class_keeps_its_rows_and_they_count_in_the_budget():
     model, requests = build(*PADDED["learned_positions"]), [request(PROMPTS[2], n, seed=n) for n in (2, 6, 5, 6)]
-    with patch.object(plain, "can_move_rows", lambda cache: False):
+    with patch.object(own_forward, "can_move_rows", lambda cache: False):
         three_rows = 3 * (8 + 6) * PlainDecoder(model, 0).shape.bytes_per_token
         samples, shapes = decode(model, requests, budget=three_rows)
         assert_each_is_as_alone(model, samples)

@@ -10,32 +10,16 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from hpo.engines import EngineSetup, GenerationRequest, SamplingParams, StopReason, TorchEngine
+from hpo.engines import GenerationRequest, SamplingParams, StopReason
 from hpo.engines.torch_engine import decode_attention, kv_cache, small_batch_matmul
 from hpo.engines.torch_engine.sampling import gumbel_max, truncate
 from hpo.errors import EngineError
-from hpo.models.loading import load_model
-from hpo.plan.layout import resolve_layout
 from tests.support import tiny
 from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative_error
-from tests.support.runs import MODEL, ROLLOUT, quick_config
 
 PROMPTS = [np.random.default_rng(length).integers(256, size=length) for length in (19, 1, 8)]
 _ids = count()
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-
-
-@pytest.fixture
-def make_engine(model_folder, tokenizer):
-    def make(*settings, name="llama", shares_weights=False, device="cpu"):
-        overrides = [f"{MODEL}.path={model_folder(name)}", f"trainer.device={device}", "trainer.n_gpus_per_node=1"]
-        config = quick_config([*overrides, *(f"{ROLLOUT}.{setting}" for setting in settings)])
-        actor = load_model(config.actor_rollout_ref.model, torch.float32).to(device) if shares_weights else None
-        return TorchEngine(
-            EngineSetup(config=config, layout=resolve_layout(config), tokenizer=tokenizer, actor_model=actor)
-        )
-
-    return make
 
 
 def request(prompt=PROMPTS[0], max_tokens=10, **params):
