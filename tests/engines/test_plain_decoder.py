@@ -102,6 +102,14 @@ def test_where_padding_would_change_the_results_only_rows_of_one_length_share_a_
     assert len(shapes) <= sum(max(len(s.tokens) for s in samples if s.request.prompt_ids is p) for p in PROMPTS)
 
 
+@pytest.mark.parametrize(
+    ("name", "pads"), [("learned_positions", True), ("delta_rule", True), ("positions_with_an_offset", False)]
+)
+@torch.inference_mode()
+def test_rounding_to_bfloat16_is_told_apart_from_wrong_positions(name, pads):
+    assert own_forward.OwnForward(build(*(PADDED | UNPADDED)[name]).bfloat16()).traits.pads == pads
+
+
 def test_a_cache_of_an_unknown_class_keeps_its_rows_and_they_count_in_the_budget():
     model, requests = build(*PADDED["learned_positions"]), [request(PROMPTS[2], n, seed=n) for n in (2, 6, 5, 6)]
     with patch.object(own_forward, "can_move_rows", lambda cache: False):

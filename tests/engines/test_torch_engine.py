@@ -92,11 +92,12 @@ def test_the_gpu_form_of_decode_attention_gives_the_same(make_engine, model_fold
     assert_log_probs_match(load_plain(model_folder(name)), requests, generate(make_engine(name=name), requests))
 
 
+@pytest.mark.parametrize("name", ["mistral", "qwen3_5_text"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_in_bfloat16_it_decodes_from_a_copy_and_stays_close(make_engine, model_folder, device):
-    engine, requests = make_engine("dtype=bf16", name="mistral", shares_weights=True, device=device), uneven_requests()
+def test_in_bfloat16_it_decodes_from_a_copy_and_stays_close(make_engine, model_folder, name, device):
+    engine, requests = make_engine("dtype=bf16", name=name, shares_weights=True, device=device), uneven_requests()
     assert (engine.model.dtype, engine.setup.actor_model.dtype) == (torch.bfloat16, torch.float32)
-    assert_log_probs_match(load_plain(model_folder("mistral")), requests, generate(engine, requests), atol=0.15)
+    assert_log_probs_match(load_plain(model_folder(name)), requests, generate(engine, requests), atol=0.15)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -88,6 +88,7 @@ class OwnForward:
             return CacheTraits(name, needs_positions, moves_rows=True)
         alone = with_positions if needs_positions else by_default
         padded = last_step(_PROBE_PADDING, **self._padding([length], _PROBE_PADDING + length))
-        tolerance = max(1e-5, torch.finfo(self._model.dtype).eps)
-        pads = bool((padded - alone).norm() <= tolerance * alone.norm())
+        # The gap between a step and a whole pass shows how much rounding alone can change this model's logits.
+        rounding = torch.maximum(2 * (alone - exact).norm(), 1e-5 * alone.norm())
+        pads = bool((padded - alone).norm() <= rounding)
         return CacheTraits(name, needs_positions, moves_rows=True, pads=pads)

@@ -63,7 +63,7 @@ class PlainDecoder(Decoder):
         has_cache, rope = self._forward.traits.name is not None, self._forward.rope
         again = [sample for sample in self.samples if not has_cache or rope.switches_at(_length(sample))]
         self.remove(again)
-        logits = {}
+        logits: dict[Sample, Tensor] = {}
         for batch in self._batches:
             logits |= self._next_logits(batch)
         logits |= self._prefill(again)

@@ -117,13 +117,20 @@ class SharedPrefixDecoder(Decoder):
         attention = packed_attention(list(map(Segment, queries, keys)), device)
 
         def store_and_attend(
-            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, layer: int, **options: Any
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            scale: float,
+            window: int | None,
+            layer: int,
+            softcap: float | None = None,
+            sinks: Tensor | None = None,
         ) -> Tensor:
             self._check_heads(layer, key, value)
             self.contexts.write(layer, new_rows, new_places, key, value)
             if any(starts):
                 key, value = (part[rows, :, places] for part in self.contexts.read(layer))
-            return attention(query, key, value, scale, window, layer, **options)
+            return attention(query, key, value, scale, window, layer, softcap, sinks)
 
         ids = joined([*contexts.values()], device)[is_new]
         recurrence = PrefillRecurrence(self.context_states, state_rows, new_lengths, device)
