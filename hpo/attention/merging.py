@@ -43,6 +43,8 @@ class TreeAttention:
         inputs = (
             each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
         )
+        if kernel.is_variable_length:  # A view of a fused projection may not be aligned as a GPU's kernel needs.
+            inputs = (each.contiguous() for each in inputs)
         calls = self.calls(kernel, window, query.device)
         output = _Merged.apply(*inputs, sinks, kernel, calls, Scoring(scale, softcap))
         return output if value_size == size else output[..., :value_size]

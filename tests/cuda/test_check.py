@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hpo.attention import varlen as attention_varlen
+from hpo.attention import kernels
 from hpo.check import engine_sleep, gradient, ipc
 from hpo.check.results import Status
 from hpo.config import gpus
@@ -36,7 +36,7 @@ def on_gpu(gpu, tmp_path, model_folder):
     return call
 
 
-@pytest.mark.parametrize(("card", "kernel"), [("H100", "torch's varlen_attn"), ("T4", "SDPA")])
+@pytest.mark.parametrize(("card", "kernel"), [("H100", "torch's FlashAttention"), ("T4", "matrix products")])
 def test_every_check_passes(on_gpu, card, kernel):
     def run(trial, _):
         results = assert_passes(trial, "driver", "attention", "gradient", "fsdp", "engine", "checkpoint", "memory")
@@ -58,11 +58,8 @@ def test_an_old_driver_fails_and_says_which_one_is_needed(on_gpu):
 
 def test_a_kernel_that_is_wrong_only_on_long_rows_fails_the_attention(on_gpu):
     def run(trial, patch):
-        def torch_kernel(q, k, v, sequences, scale, window):
-            return sound(q, k, v, sequences, scale, window or 400)
-
-        sound = attention_varlen.torch_kernel
-        patch.setattr(attention_varlen, "torch_kernel", torch_kernel)
+        sound = kernels._reach
+        patch.setattr(kernels, "_reach", lambda call: sound(replace(call, window=call.window or 400 * call.causal)))
         assert failures(trial, "attention") == {"attention"}
 
     on_gpu(run, "data.max_prompt_length=512")

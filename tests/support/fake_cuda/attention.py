@@ -1,4 +1,4 @@
-"""FlashAttention's variable-length kernels. Torch's own `varlen_attn` and its autograd formula run on top of them."""
+"""FlashAttention's variable-length kernels, under the names of torch's operators."""
 
 from collections import Counter
 from itertools import pairwise
