@@ -61,11 +61,11 @@ def check_attention(
     has_softcap: bool = False,
 ) -> None:
     """Run the test cases. A kernel that masked or laid out anything in another way would silently corrupt training."""
-    cases = [(*trial, {}) for trial in _TRIALS] + [(*_TRIALS[0], {"softcap": 1.0})] * has_softcap
+    cases = [(trial, dict[str, float]()) for trial in _TRIALS] + [(_TRIALS[0], {"softcap": 1.0})] * has_softcap
     # The first call happens inside a layer, so these hooks hide the test's tensors from its activation checkpoint.
     own_tensors = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_tensors:
-        for prompt, lengths, window, options in cases:
+        for (prompt, lengths, window), options in cases:
             responses = [np.full(length, number) for number, length in enumerate(lengths)]
             packed = pack([np.arange(prompt)] * len(lengths), responses, [0] * len(lengths), torch.device("cpu"))
             generator, tokens = torch.Generator().manual_seed(0), len(packed.input_ids)

@@ -59,7 +59,9 @@ def _on_sequences(kernel: kernels.Kernel) -> Kernel:
     return attend
 
 
-_KERNELS = {each: _on_sequences(each) for each in (kernels.FLASH_ATTN, kernels.TORCH_FLASH, kernels.PRODUCTS)}
+_KERNELS: dict[kernels.Kernel, Kernel] = {
+    each: _on_sequences(each) for each in (kernels.FLASH_ATTN, kernels.TORCH_FLASH, kernels.PRODUCTS)
+}
 flash_attn_kernel, torch_kernel, sdpa_kernel = _KERNELS.values()
 
 
