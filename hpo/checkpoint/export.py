@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,10 +14,11 @@ from torch import Tensor
 from hpo import atomic
 from hpo.checkpoint.checkpoints import check_files, latest_in, read_state
 from hpo.checkpoint.exporting import DESCRIPTION_FOLDER, export_model
-from hpo.checkpoint.shard_files import open_shards
+from hpo.checkpoint.shard_files import ShardReader, open_shards
+from hpo.checkpoint.towers import tower_weights, without_towers
 from hpo.config.worker_schema import DTYPES, ModelConfig
 from hpo.errors import CheckpointError, ConfigError
-from hpo.models.loading import load_model_config, load_skeleton
+from hpo.models.loading import load_model_config, load_skeleton, multimodal_config
 from hpo.models.lora import ADAPTER_FOLDER, adaptations, add_adapter, base_weights
 from hpo.models.weight_fingerprint import fingerprint_of, fingerprints_differ
 from hpo.models.weight_reader import WeightReader
@@ -50,20 +52,25 @@ def export_checkpoint(
             if adapter_only:
                 shutil.copytree(adapter, folder, dirs_exist_ok=True)
             elif adapter.is_dir():
-                merged = _merged(source, adapter, base_model, state.origins.get("actor", {}), written)
-                export_model(source, merged, folder, written)
+                _export_merged(source, adapter, base_model, state.origins.get("actor", {}), folder, written)
             else:
                 with open_shards(actor / "model") as files:
-                    weights = ((name.removeprefix("model."), files.read(name)) for name in sorted(files.shapes))
-                    export_model(source, weights, folder, written)
+                    _export_shards(source, files, folder, written)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot export {checkpoint} to {out}: {error}") from error
     return checkpoint
 
 
-def _merged(
-    source: ModelConfig, adapter: Path, base_model: str | None, origin: dict[str, int], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
+def _export_shards(source: ModelConfig, files: ShardReader, folder: Path, dtype: torch.dtype) -> None:
+    stored = without_towers(files.shapes) if multimodal_config(source) else {name: name for name in files.shapes}
+    weights = ((name.removeprefix("model."), files.read(stored[name])) for name in sorted(stored))
+    towers = {name.removeprefix("model."): files.read(name) for name in files.shapes.keys() - stored.values()}
+    export_model(source, weights, folder, dtype, towers or None)
+
+
+def _export_merged(
+    source: ModelConfig, adapter: Path, base_model: str | None, origin: dict[str, int], folder: Path, dtype: torch.dtype
+) -> None:
     path = base_model or json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
     base, stored = replace(source, path=path, lora_adapter_path=str(adapter)), _stored_dtype(source)
     try:
@@ -74,6 +81,10 @@ def _merged(
     if fingerprints_differ(origin, fingerprint_of(model, reader.read)):
         raise CheckpointError(f"{path} is not the model that {adapter} was trained on. Name that with --base-model.")
     add_adapter(model, base, seed=0)
+    export_model(source, _merged(model, reader, dtype), folder, dtype, tower_weights(base))
+
+
+def _merged(model: Any, reader: WeightReader, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     changes = adaptations(model)
     for name, place in base_weights(model).items():
         weight = reader.read(name).to(place.dtype)  # Use the dtype that the weight had in training.

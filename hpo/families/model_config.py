@@ -7,6 +7,7 @@ from typing import Any
 
 from hpo.config.worker_schema import ModelSource
 from hpo.families.adapter import FAMILIES
+from hpo.families.multimodal import is_trained_as_text, split_overrides, text_config
 
 PACKABLE_FAMILIES = FAMILIES.built_in  # Plug-ins may add others to the registry.
 # verl scripts pick an attention kernel through override_config. hpo picks its own.
@@ -20,12 +21,17 @@ def packing_obstacle(config: Mapping[str, Any]) -> str | None:
     return f"packing is not known to be exact for {model_type} models"
 
 
-def split_obstacle(config: Mapping[str, Any], ulysses: int, key: str) -> str | None:
+def split_obstacle(config: Mapping[str, Any], ulysses: int, key: str, ring: int = 1) -> str | None:
     """Return why workers cannot split this model's sequences as the role under `key` asks, or None if they can."""
     if reason := packing_obstacle(config):
         return (
             f"Sequence parallelism needs packed rows, and {reason}. "
             f"Set {key}.ulysses_sequence_parallel_size=1 and {key}.ring_attention_size=1."
+        )
+    if reason := FAMILIES.get(config["model_type"])(config).why_not_split(ulysses, ring):
+        return (
+            f"{key}.ulysses_sequence_parallel_size={ulysses} with {key}.ring_attention_size={ring} cannot split this "
+            f"model's sequences: {reason.rstrip('.')}."
         )
     if (heads := config.get("num_attention_heads", ulysses)) % ulysses:
         return (
@@ -51,11 +57,20 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             name, value = "rope_parameters", {"rope_theta": value}
         both_nested = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
         merged[name] = {**merged[name], **value} if both_nested else value
-    return merged
+    return merged | _kept_layer_types(config, merged, overrides)
+
+
+def _kept_layer_types(
+    config: Mapping[str, Any], merged: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the kinds of the layers that are left after an override of their number. Their weights decide those."""
+    kinds, layers = config.get("layer_types"), merged.get("num_hidden_layers")
+    is_cut = "layer_types" not in overrides and isinstance(kinds, list) and isinstance(layers, int)
+    return {"layer_types": kinds[:layers]} if kinds and is_cut else {}
 
 
 def local_model_config(model: ModelSource) -> dict[str, Any] | None:
-    """Return the model's config with its overrides, or None if it is not on this machine yet."""
+    """Return the config of the model that trains, with its overrides, or None if it is not on this machine yet."""
     if model.path is None:
         return None
     file: Any = Path(model.path).expanduser() / "config.json"
@@ -70,7 +85,10 @@ def local_model_config(model: ModelSource) -> dict[str, Any] | None:
         stored = json.loads(Path(file).read_text(encoding="utf-8"))
     except (OSError, TypeError, ValueError):  # Loading the model reports a damaged config.
         return None
-    return with_overrides(stored, model.override_config) | {"trust_remote_code": model.trust_remote_code}
+    overrides = model.override_config
+    if isinstance(stored, dict) and is_trained_as_text(stored, model.trust_remote_code):
+        stored, overrides = text_config(stored), split_overrides(stored, overrides)[0]
+    return with_overrides(stored, overrides) | {"trust_remote_code": model.trust_remote_code}
 
 
 def is_local_path(name: str) -> bool:

@@ -1,7 +1,8 @@
 """Reading Hugging Face models."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
@@ -16,6 +17,8 @@ from hpo.attention import interface as attention
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError, did_you_mean
 from hpo.families.model_config import ATTENTION_CHOICES, packing_obstacle, with_overrides
+from hpo.families.multimodal import is_trained_as_text, split_overrides, text_config
+from hpo.models.dequantising import can_dequantise
 from hpo.models.model_files import model_file
 from hpo.parallel.sharding import layers_of
 from hpo.runtime.out_of_memory import is_out_of_memory
@@ -34,7 +37,15 @@ def loading_part(model: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each have error classes of their own.
         if is_out_of_memory(error):
             raise
-        raise ConfigError(f"Cannot load the {part} of {model.path}: {error}") from error
+        raise ConfigError(f"Cannot load the {part} of {model.path}: {error}{_about_own_code(model, error)}") from error
+
+
+def _about_own_code(model: ModelSource, error: Exception) -> str:
+    """Return advice if the model's own code has failed, as code for an older transformers often does."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not (model.trust_remote_code and any("transformers_modules" in frame.filename for frame in frames)):
+        return ""
+    return "\nThe model's own code failed. If transformers knows this family, set trust_remote_code=false."
 
 
 def load_tokenizer(model: ModelSource) -> Any:
@@ -45,24 +56,69 @@ def load_tokenizer(model: ModelSource) -> Any:
         return tokenizer
 
 
+def stored_config(model: ModelSource) -> dict[str, Any]:
+    """Return the model's config.json as it is."""
+    with loading_part(model, "config") as source:
+        return transformers.PreTrainedConfig.get_config_dict(source["pretrained_model_name_or_path"])[0]
+
+
+def multimodal_config(model: ModelSource) -> dict[str, Any] | None:
+    """Return the config.json of a multimodal model of which only the language model trains, or else None."""
+    stored = stored_config(model)
+    if not is_trained_as_text(stored, model.trust_remote_code):
+        return None
+    return with_overrides(stored, split_overrides(stored, model.override_config)[1])
+
+
+def unpacked_quantisation(model: ModelSource) -> dict[str, Any] | None:
+    """Return the model's `quantization_config`, if it is of a kind that hpo unpacks while it reads the weights."""
+    stored = stored_config(model)
+    if is_trained_as_text(stored, model.trust_remote_code):
+        stored = text_config(stored)
+    return stored["quantization_config"] if can_dequantise(stored.get("quantization_config")) else None
+
+
 def load_model_config(model: ModelSource) -> Any:
-    """Load the model's config, with `override_config` applied."""
+    """Load the config of the model that trains, with `override_config` applied.
+
+    That is the language model of some multimodal checkpoints, and the unpacked form of some quantised ones.
+    """
+    overrides = model.override_config
     with loading_part(model, "config") as source:
         config = transformers.AutoConfig.from_pretrained(**source)
+    if whole := multimodal_config(model):
+        with loading_part(model, "config"):
+            config = type(config.text_config).from_dict(text_config(whole))
+        overrides = split_overrides(whole, overrides)[0]
+    if can_dequantise(getattr(config, "quantization_config", None)):
+        del config.quantization_config
+    if not model.trust_remote_code and hasattr(config, "auto_map"):
+        del config.auto_map  # That code is not used, so an export would name files that it does not have.
+    return _overridden(model, config, overrides) if overrides else config
+
+
+def _overridden(model: ModelSource, config: Any, overrides: Mapping[str, Any]) -> Any:
     stored = config.to_dict()
-    for name in model.override_config:
-        if name not in _ROPE_KEYS + ATTENTION_CHOICES and not hasattr(config, name):
+    for name in overrides:
+        if name not in (*_ROPE_KEYS, *ATTENTION_CHOICES, *stored) and not hasattr(config, name):
             raise ConfigError(
                 f"override_config.{name}: a {config.model_type} has no such setting.{did_you_mean(name, stored)}"
             )
-    if not model.override_config:
-        return config
-    overrides = {config.attribute_map.get(name, name): value for name, value in model.override_config.items()}
+    overrides = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
     changed = with_overrides(stored, overrides)
-    if "layer_types" not in overrides and any("window" in name or name == "num_hidden_layers" for name in overrides):
-        changed.pop("layer_types", None)  # It is derived from these, and would otherwise keep their old values.
+    if "layer_types" not in overrides and _outdates_layer_types(stored, overrides):
+        changed.pop("layer_types", None)  # transformers then derives them again.
     with loading_part(model, "overridden config"):
         return type(config).from_dict(changed)
+
+
+def _outdates_layer_types(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> bool:
+    """Return whether the overrides add layers, or change which layers have a window and not only how long it is."""
+    windows = {name for name in overrides if "window" in name}
+    if stored.get("sliding_window") and overrides.get("sliding_window"):
+        windows.remove("sliding_window")
+    layers = overrides.get("num_hidden_layers")
+    return bool(windows) or (isinstance(layers, int) and layers > len(stored.get("layer_types") or ()))
 
 
 def why_not_packed(model: ModelSource, config: Any) -> str | None:
@@ -122,14 +178,19 @@ def load_skeleton(model: ModelSource, dtype: torch.dtype, head: Head = "tokens")
 
 def load_model(model: ModelSource, dtype: torch.dtype, head: Head = "tokens") -> Any:
     """Load the model on the CPU. It stays in evaluation mode, since dropout would make a policy differ from itself."""
+    if unpacked_quantisation(model):
+        from hpo.models.sliced_loading import read_whole  # Imported here, because that module builds on this one.
+
+        return read_whole(model, dtype, head)
     loader, config, implementation = _how_to_build(model, head)
+    options = {"config": config, "dtype": dtype, "attn_implementation": implementation}
+    if multimodal_config(model):
+        options["key_mapping"] = {r"^model\.language_model\.": "model.", r"^language_model\.": "model."}
     verbosity = transformers.utils.logging.get_verbosity()
     transformers.utils.logging.set_verbosity_error()  # A head that is left out on purpose needs no report.
     try:
         with loading_part(model, "weights") as source:
-            loaded, report = loader.from_pretrained(
-                **source, config=config, dtype=dtype, attn_implementation=implementation, output_loading_info=True
-            )
+            loaded, report = loader.from_pretrained(**source, **options, output_loading_info=True)
     finally:
         transformers.utils.logging.set_verbosity(verbosity)
     if report["missing_keys"]:

@@ -1,10 +1,14 @@
 """Finding a model's files, in a folder or on the hub."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from torch import Tensor
 
 _WEIGHT_FILES = (  # In transformers' order of preference.
     "model.safetensors",
@@ -12,6 +16,14 @@ _WEIGHT_FILES = (  # In transformers' order of preference.
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor in a model's files, which can be read by an index into its first dimension."""
+
+    shape: tuple[int, ...]
+    read: Callable[[Any], Tensor]
 
 
 def model_file(location: str, *names: str) -> Path | None:

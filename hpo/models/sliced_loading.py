@@ -3,8 +3,9 @@
 The role is first built around a skeleton (a model on the meta device) and perhaps sharded. The weights are read last.
 """
 
+import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from hpo.models.loading import Head, is_packed, load_model, load_skeleton, store
 from hpo.models.weight_fingerprint import fingerprint_of
 from hpo.models.weight_reader import WeightReader
 from hpo.parallel.sharding import copy_own_rows
+
+logger = logging.getLogger(__name__)
 
 ReadRows = Callable[[Any], Tensor]
 
@@ -36,7 +39,12 @@ class SlicedLoader:
             # Such a model may load in a way of its own, and one worker holds all of it in any case.
             self.origin = fingerprint_of(model := load_model(source, dtype, head))
             return model
-        read = _dequantised(source, dtype, head, skeleton) if is_quantised else WeightReader(source, skeleton).read
+        if is_quantised:
+            read = _dequantised(source, dtype, head, skeleton)
+        else:
+            read = (reader := WeightReader(source, skeleton)).read
+            if reader.draft_weights and head == "tokens" and self._rank == 0:
+                _warn_of_draft(str(source.path), min(reader.draft_weights))
         self._sources = {tensor: partial(read, name) for name, tensor in stored_tensors(skeleton).items()}
         if self._rank == 0:
             self.origin = fingerprint_of(skeleton, read)
@@ -52,6 +60,23 @@ class SlicedLoader:
         """Return a reader for each tensor of the built role. A tensor that the role added keeps its initial values."""
         tensors = stored_tensors(module).items()
         return {name: self._sources.get(tensor) or tensor.detach().__getitem__ for name, tensor in tensors}
+
+
+@cache
+def _warn_of_draft(path: str, example: str) -> None:
+    logger.warning(
+        f"Warning: {path} has weights for multi-token prediction, such as {example}. They are not trained, and exports "
+        "leave them out."
+    )
+
+
+def read_whole(source: ModelSource, dtype: torch.dtype, head: Head = "tokens") -> Any:
+    """Load all of a model on the CPU, by the reader that the ranks use for their rows."""
+    model = load_skeleton(source, dtype, head)
+    reader = WeightReader(source, model)
+    allocate(model, torch.device("cpu"))
+    fill(model, {name: partial(reader.read, name) for name in stored_tensors(model)})
+    return model
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:
@@ -72,7 +97,7 @@ def _replace(weight: Tensor, values: Tensor) -> None:
 
 
 def _dequantised(source: ModelSource, dtype: torch.dtype, head: Head, skeleton: Any) -> Callable[..., Tensor]:
-    """Load the whole model and return a reader of it, because only transformers can dequantise, and not in parts."""
+    """Load the whole model and return a reader of it, for a kind of quantisation that only transformers unpacks."""
     weights = stored_tensors(load_model(source, dtype, head))
     if weights.keys() != stored_tensors(skeleton).keys():
         raise ConfigError(f"{source.path} is quantised, and such weights cannot be sharded. Use an unquantised model.")

@@ -32,7 +32,8 @@ def _unsplittable_models(config: Config, layout: Layout) -> Iterator[str]:
     """Yield why a model cannot use sequence parallelism. The workers check a model that is not downloaded yet."""
     for role, placement in layout.roles.items():
         model = local_model_config(model_of(config, role)) if placement.split.size > 1 else None
-        if model and (problem := split_obstacle(model, placement.split.ulysses, role_spec(role).key)):
+        ulysses, ring = placement.split.ulysses, placement.split.ring
+        if model and (problem := split_obstacle(model, ulysses, role_spec(role).key, ring)):
             yield problem
 
 

@@ -149,7 +149,7 @@ class ModelWorker(Worker, ABC):
         placement, model = self.layout.roles.get(role), model_of(self.config, role)
         if placement and placement.split.size > 1:
             traits = load_model_config(model).to_dict() | {"trust_remote_code": model.trust_remote_code}
-            if problem := split_obstacle(traits, placement.split.ulysses, role_spec(role).key):
+            if problem := split_obstacle(traits, placement.split.ulysses, role_spec(role).key, placement.split.ring):
                 raise ConfigError(problem)
 
     @register(execute_mode=Execute.RANK_ZERO)

@@ -10,22 +10,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpo.checkpoint.exporting import describe_model
+from hpo.checkpoint.exporting import describe_text_model, write_weights
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError
+from hpo.models.loading import multimodal_config, stored_tensors, unpacked_quantisation
+from hpo.models.weight_reader import WeightReader
 
 _KEPT_SECONDS = 7 * 24 * 3600  # An engine reads its folder only while it starts, and each start writes it again.
 
 
+def needs_conversion(source: ModelSource) -> bool:
+    """Return whether the model's files are not those of the model that trains, which is the one that engines run."""
+    return bool(multimodal_config(source) or unpacked_quantisation(source))
+
+
 def write_model(skeleton: Any, source: ModelSource, folder: Path, with_weights: bool) -> None:
     """Write the engine's model folder from the trainer's config, so that `override_config` applies to both."""
-    describe_model(skeleton, source, folder)
+    describe_text_model(skeleton, source, folder)
     # Clear the end tokens and sampling defaults, which an engine would otherwise apply to every request.
     (folder / "generation_config.json").write_text("{}")
     config = json.loads((folder / "config.json").read_text())
     config |= {"eos_token_id": None, "architectures": [type(skeleton).__name__]}
     (folder / "config.json").write_text(json.dumps(config))
-    if with_weights:
+    if with_weights and needs_conversion(source):
+        (converted := folder / "converted").mkdir()
+        read = WeightReader(source, skeleton).read
+        write_weights(skeleton, source, ((name, read(name)) for name in stored_tensors(skeleton)), converted)
+        for file in converted.iterdir():
+            (folder / file.name).symlink_to(file.resolve())
+    elif with_weights:
         from huggingface_hub import snapshot_download
 
         stored = Path(str(source.path)).expanduser()
