@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from hpo.engines.engine import SamplingParams
 from hpo.engines.external.transport import Shipment
 
@@ -17,11 +19,16 @@ class Progress:
     log_probs: list[float]
     ending: str | None  # The finish reason, in the last message only: "stop", "length" or another of the engine's.
     cached_tokens: int  # The number of prompt tokens that came from the prefix cache.
+    # In the last message, if they were asked for: the experts of each token but the last, the prompt's included, in all
+    # layers. Their shape is the engine's own, and they may be missing after an abort.
+    experts: np.ndarray | None = None
 
 
 class Backend(ABC):
     @abstractmethod
-    def generate(self, name: str, prompt: list[int], params: SamplingParams) -> AsyncGenerator[Progress, None]:
+    def generate(
+        self, name: str, prompt: list[int], params: SamplingParams, wants_experts: bool = False
+    ) -> AsyncGenerator[Progress, None]:
         """Yield a request's new tokens. With stop strings, yield them as they are sampled, for the server to check."""
 
     @abstractmethod

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from hpo.engines.external.text_only import is_for_text, unused_towers
 from hpo.errors import EngineError
+from hpo.models.loading import stored_tensors
 
 logger = logging.getLogger(__name__)
 
 _CHUNK = 1 << 24  # Values summed at a time, since summing makes an int64 copy.
+_BUFFER = " (buffer)"
 
 
 def checksum(tensor: Tensor) -> int:
@@ -28,8 +30,13 @@ def checksum(tensor: Tensor) -> int:
 
 
 def of_model(model: torch.nn.Module) -> dict[str, int]:
-    """Return the checksum of each of the model's weights. This runs on each of the engine's ranks."""
-    return {name: checksum(weight) for name, weight in model.named_parameters()}
+    """Return the checksum of each of the model's weights and saved buffers. This runs on each of the engine's ranks."""
+    sums = {name: checksum(weight) for name, weight in model.named_parameters()}
+    for name, buffer in model.named_buffers():
+        owner, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(owner)._non_persistent_buffers_set:
+            sums[name + _BUFFER] = checksum(buffer)
+    return sums
 
 
 def _part(name: str) -> str:
@@ -44,32 +51,45 @@ class WeightCheck:
     """
 
     def __init__(self, model: Any, ranks: int) -> None:
-        config = model.config.get_text_config()
         # With more ranks than KV heads, several ranks hold each head, unless the engine pads the heads with zeros.
-        self._kv_copies = max(ranks // (getattr(config, "num_key_value_heads", None) or ranks), 1)
-        self._buffers = {name for name, _ in model.named_buffers()}
+        self._kv_copies = [copies for copies in range(1, ranks + 1) if ranks % copies == 0]
+        names = stored_tensors(model).keys()
+        # An engine has buffers of its own too. Those that count have the names of the model's.
+        self._buffers = tuple(
+            f".{name.rpartition('.')[2]}{_BUFFER}" for name, _ in model.named_buffers() if name in names
+        )
+        # A layer whose keys are also its values has their projection twice in an engine.
+        self._held_twice = {
+            name for name in names if ".k_proj." in name and name.replace(".k_proj.", ".v_proj.") not in names
+        }
         self._towers = unused_towers(model)  # SGLang builds these modules, but their weights are never updated.
         self._sent, self._sent_kv = Counter[str](), Counter[str]()
         self.checked_parts: set[str] | None = None
 
     def note(self, bucket: Mapping[str, Tensor]) -> None:
         for name, weight in bucket.items():
-            if name not in self._buffers:
-                self._sent[_part(name)] += (total := checksum(weight))
-                self._sent_kv[_part(name)] += total if re.search(r"\.[kv]_proj\.", name) else 0
+            self._sent[_part(name)] += (total := checksum(weight) * (2 if name in self._held_twice else 1))
+            self._sent_kv[_part(name)] += total if re.search(r"\.[kv]_proj\.", name) else 0
 
     def forget(self) -> None:
         self._sent, self._sent_kv = Counter(), Counter()
 
+    def _counts(self, held: str) -> bool:
+        return is_for_text(held, self._towers) and (not held.endswith(_BUFFER) or held.endswith(self._buffers))
+
     def verify(self, by_rank: Sequence[Mapping[str, int]]) -> None:
         """Compare `of_model` from each rank with what was noted since the last call."""
         held: Counter[str] = Counter()
-        for name in (name for name in by_rank[0] if is_for_text(name, self._towers)):
+        for name in filter(self._counts, by_rank[0]):
             sums = [rank[name] for rank in by_rank]
             held[_part(name)] += sums[0] if len(set(sums)) == 1 else sum(sums)  # Replicated, or else sharded.
-        sent, kv, spare_copies = self._sent, self._sent_kv, self._kv_copies - 1
+        sent, kv = self._sent, self._sent_kv
         self.forget()
-        matching = {part for part, total in sent.items() if held[part] in (total, total + spare_copies * kv[part])}
+        matching = {
+            part
+            for part, total in sent.items()
+            if any(held[part] == total + (copies - 1) * kv[part] for copies in self._kv_copies)
+        }
         if self.checked_parts is None and matching:
             self.checked_parts = matching
             if others := sorted(sent.keys() - matching):

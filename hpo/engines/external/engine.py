@@ -119,7 +119,7 @@ class ExternalEngine(Engine):
         self._has_weights = False
         await self._ask("begin_update")
         try:
-            for stored in filter(None, map(self._transport.as_stored, complete(buckets, self._shapes))):
+            for stored in self._transport.to_ship(complete(buckets, self._shapes)):
                 self.check.note(stored)
                 with self._transport.shipping(stored) as shipment:
                     await self._ask("load", shipment)

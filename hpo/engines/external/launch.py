@@ -11,7 +11,8 @@ from hpo.config.worker_schema import RolloutConfig
 from hpo.engines.engine import EngineSetup, engine_dtype
 from hpo.engines.external.environment import engine_environment
 from hpo.engines.external.gpu_share import SHARE_ARGUMENTS, Gpu, share_argument
-from hpo.engines.external.model_folder import copy_to_stable_path, write_model
+from hpo.engines.external.model_folder import copy_to_stable_path, needs_conversion, write_model
+from hpo.engines.external.routed_experts import RoutingLayout, routing_layout
 from hpo.engines.external.text_only import unused_towers
 from hpo.engines.torch_engine.kv_cache import KVShape, cache_budget
 from hpo.seeding import derive_seed
@@ -27,11 +28,15 @@ class Launch:
     arguments: dict[str, Any]
     environment: dict[str, str]
     folder: Path  # A folder for temporary files, which is removed when the engine ends.
+    routing: RoutingLayout | None = None  # It is set if the engine must report its experts.
 
 
 def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folder: Path) -> Launch:
     roles, name = setup.config.actor_rollout_ref, setup.layout.engine
     load_format = _load_format(roles.rollout.load_format, setup.weights_follow)
+    if setup.weights_follow and needs_conversion(roles.model):
+        load_format = "dummy"  # Writing the converted weights to disk would be wasted.
+    routing = routing_layout(setup, skeleton)
     write_model(skeleton, roles.model, folder / "model", with_weights=load_format != "dummy")
     common = {
         "dtype": str(engine_dtype(setup.config, setup.layout)).removeprefix("torch."),
@@ -39,11 +44,13 @@ def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folde
         "skip_tokenizer_init": True,
         "trust_remote_code": roles.model.trust_remote_code,
     }
+    if routing:
+        common["enable_return_routed_experts"] = True
     arguments, variables = {"vllm": _for_vllm, "sglang": _for_sglang}[name](setup, skeleton, folder)
     own = {key: value for key, value in (roles.rollout.engine_kwargs.get(name) or {}).items() if value is not None}
     if gpus and SHARE_ARGUMENTS[name] not in own:
         arguments[SHARE_ARGUMENTS[name]] = share_argument(name, roles.rollout, gpus)
-    return Launch(name, common | arguments | own, engine_environment(variables, gpus, folder), folder)
+    return Launch(name, common | arguments | own, engine_environment(variables, gpus, folder), folder, routing)
 
 
 def _load_format(name: str, weights_follow: bool) -> str:

@@ -15,9 +15,10 @@ from math import isfinite
 from multiprocessing.connection import Connection
 from typing import Any
 
-from hpo.engines.engine import Generation, GenerationRequest, StopReason
+from hpo.engines.engine import Generation, GenerationRequest, SamplingParams, StopReason
 from hpo.engines.external.backend import Backend, Progress
 from hpo.engines.external.launch import Launch
+from hpo.engines.external.routed_experts import RoutingLayout, cannot_report
 from hpo.engines.sample import Sample
 from hpo.errors import EngineError, HpoError, WorkerError
 from hpo.seeding import derive_seed
@@ -35,6 +36,18 @@ class Server:
         self._decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         module = importlib.import_module(f"hpo.engines.external.{launch.engine}_backend")
         self.backend: Backend = await module.start(launch)
+        self._routing = launch.routing
+        if self._routing:
+            await self._try_experts(self._routing)
+
+    async def _try_experts(self, routing: RoutingLayout) -> None:
+        """Ask for the experts of a few tokens now, since some kernels choose experts without reporting them."""
+        prompt, params = [0, 1, 2], SamplingParams(max_tokens=1, temperature=0)
+        messages = [progress async for progress in self.backend.generate("trial", prompt, params, True)]
+        try:
+            routing.read(messages[-1].experts, len(prompt))
+        except EngineError as error:
+            raise cannot_report(str(error)) from error
 
     async def generate(
         self, name: str, request: GenerationRequest, earlier: Generation | None, version: int
@@ -44,11 +57,18 @@ class Server:
         if earlier is not None and len(earlier.token_ids):
             sample.restore(earlier)
             params = replace(params, max_tokens=sample.room, seed=derive_seed(params.seed, len(sample.tokens)))
+        if request.wants_experts:
+            if self._routing is None:
+                raise EngineError("A request wants its experts, and the engine was started without router replay R3.")
+            sample.note_experts(0, self._routing.of_no_tokens())
         self._running[name] = asyncio.current_task()  # type: ignore[assignment]
         try:
-            async with aclosing(self.backend.generate(name, sample.context.tolist(), params)) as stream:
+            stream = self.backend.generate(name, sample.context.tolist(), params, request.wants_experts)
+            async with aclosing(stream):
                 async for progress in stream:
                     self._take(name, sample, progress, version)
+                    if progress.ending and request.wants_experts:
+                        self._take_experts(name, sample, progress)
                     if sample.stop_reason and not progress.ending and name not in self._aborted:
                         self._aborted.add(name)
                         await self.backend.abort([name])
@@ -69,6 +89,12 @@ class Server:
                 sample.stop_reason = sample.stop_reason or StopReason.LENGTH
             elif not sample.stop_reason and name not in self._aborted:
                 raise EngineError(f"The engine ended a request by itself: {progress.ending}")
+
+    def _take_experts(self, name: str, sample: Sample, progress: Progress) -> None:
+        assert self._routing is not None
+        # An engine that aborts a waiting request has no experts for it. The request that continues it fills them in.
+        if sample.own_length and (progress.experts is not None or name not in self._aborted):
+            sample.note_experts(0, self._routing.read(progress.experts, len(sample.context) + sample.own_length - 1))
 
     async def abort(self, names: Collection[str] | None) -> None:
         """Abort these requests, or all if None, and return once each has been answered."""

@@ -1,12 +1,14 @@
 """The SGLang backend. It calls the `Engine`'s tokenizer manager, which has an async form of each call."""
 
 import asyncio
+import base64
 import json
 import pickle
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import sglang
 import torch
 from sglang.srt.managers import io_struct
@@ -91,7 +93,9 @@ class SGLangBackend(Backend):
             for done in self._arriving.pop(key):
                 done.set()
 
-    async def generate(self, name: str, prompt: list[int], params: SamplingParams) -> AsyncGenerator[Progress, None]:
+    async def generate(
+        self, name: str, prompt: list[int], params: SamplingParams, wants_experts: bool = False
+    ) -> AsyncGenerator[Progress, None]:
         sampling = {
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,
@@ -101,7 +105,12 @@ class SGLangBackend(Backend):
             **({"sampling_seed": params.seed} if self._takes_seeds else {}),
         }
         request = io_struct.GenerateReqInput(
-            input_ids=prompt, sampling_params=sampling, return_logprob=True, rid=name, stream=bool(params.stop)
+            input_ids=prompt,
+            sampling_params=sampling,
+            return_logprob=True,
+            rid=name,
+            stream=bool(params.stop),
+            return_routed_experts=wants_experts,
         )
         seen = 0
         try:
@@ -114,7 +123,9 @@ class SGLangBackend(Backend):
                     raise EngineError(f"SGLang gave {seen} log-probs for {about['completion_tokens']} tokens.")
                 reason = ending and (ending.get("message") or ending["type"])
                 cached = about.get("cached_tokens", 0) - primed
-                yield Progress([entry[1] for entry in new], [entry[0] for entry in new], reason, cached)
+                encoded = about.get("routed_experts")
+                experts = np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
+                yield Progress([entry[1] for entry in new], [entry[0] for entry in new], reason, cached, experts)
         except ValueError as error:
             raise EngineError(f"SGLang refuses a request: {error}") from error
 

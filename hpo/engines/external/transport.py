@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from hpo.engines.engine import EngineSetup
 from hpo.engines.external.cuda_ipc import shareable
 from hpo.engines.external.gpu_share import Gpu
+from hpo.engines.external.loader_quirks import with_experts_apart, with_pairs_together
 from hpo.engines.external.text_only import is_for_text, unused_towers
 from hpo.models.loading import stored_tensors
 from hpo.parallel.process_groups import object_subgroup
@@ -47,7 +48,7 @@ class Transport:
     """A sender of weights to the engine rank on this worker's GPU. All workers of a replica call theirs in lockstep."""
 
     def __init__(self, setup: EngineSetup, skeleton: Any, device: torch.device) -> None:
-        self._skeleton, self._device = skeleton, device
+        self._skeleton, self._device, self._engine = skeleton, device, setup.layout.engine
         self._dtypes = {name: tensor.dtype for name, tensor in stored_tensors(skeleton).items()}  # Some stay float32.
         size = setup.layout.workers_per_replica
         self._group = object_subgroup(size) if size > 1 and device.type == "cuda" else None
@@ -64,6 +65,12 @@ class Transport:
         gathered: list[Any] = [None] * self._group.size()
         dist.all_gather_object(gathered, own, self._group)
         return gathered
+
+    def to_ship(self, buckets: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        """Yield the buckets as the engine's loader needs them. Each worker of a replica gets the same ones."""
+        for bucket in with_pairs_together(buckets, self._dtypes):
+            if stored := self.as_stored(bucket):
+                yield with_experts_apart(stored, self._dtypes) if self._engine == "vllm" else stored
 
     def as_stored(self, bucket: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the bucket in the engine's dtype and the checkpoint's layout, undoing transformers' expert fusion."""
@@ -91,8 +98,8 @@ class Transport:
 
     def follow(self, buckets: Iterable[Mapping[str, Tensor]]) -> None:
         """Do a weight update's work on a worker that does not own the engine. On CPU, it only helps gather shards."""
-        for bucket in buckets:
-            if self.gpus and (stored := self.as_stored(bucket)):
+        for stored in self.to_ship(buckets) if self.gpus else buckets:
+            if self.gpus:
                 with self.shipping(stored):
                     pass
 

@@ -46,7 +46,9 @@ class VLLMBackend(Backend):
         self._can_sleep = engine.model_config.enable_sleep_mode or on_cpu
         self._takes_seeds = not on_cpu  # On CPU, a per-request seed crashes vLLM during a chunked prefill.
 
-    async def generate(self, name: str, prompt: list[int], params: SamplingParams) -> AsyncGenerator[Progress, None]:
+    async def generate(
+        self, name: str, prompt: list[int], params: SamplingParams, wants_experts: bool = False
+    ) -> AsyncGenerator[Progress, None]:
         try:
             sampling = vllm.SamplingParams(
                 max_tokens=params.max_tokens,
@@ -64,7 +66,8 @@ class VLLMBackend(Backend):
                 (output,) = result.outputs
                 tokens = list(output.token_ids)
                 log_probs = [each[token].logprob for token, each in zip(tokens, output.logprobs or (), strict=False)]
-                yield Progress(tokens, log_probs, output.finish_reason, result.num_cached_tokens or 0)
+                experts = output.routed_experts if wants_experts else None
+                yield Progress(tokens, log_probs, output.finish_reason, result.num_cached_tokens or 0, experts)
         except (VLLMClientError, ValueError) as error:
             raise EngineError(f"vLLM refuses a request: {error}") from error
 

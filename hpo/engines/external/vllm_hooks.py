@@ -7,8 +7,13 @@ from typing import Any
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
+from vllm.model_executor.model_loader.reload import meta as placeholders
 
 from hpo.engines.external.launch import SHARED_MEMORY_BACKEND
+
+# vLLM writes attention's sinks without a loader, so an update would lose them if they were made placeholders.
+placeholders.SKIP_TENSORS.add("sinks")
+placeholders.SKIP_LOAD_TENSORS.add("sinks")
 
 
 class WorkerExtension:

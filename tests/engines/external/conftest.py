@@ -44,8 +44,8 @@ def launch(model_folder, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "vllm"))
     starts = count()
 
-    def prepare(engine, *settings, free_gib=(80, 80), replica=0, model=None):
-        base = [f"{MODEL}.path={model or model_folder()}", "trainer.device=cuda", "trainer.n_gpus_per_node=2"]
+    def prepare(engine, *settings, free_gib=(80, 80), replica=0, model=None, more=()):
+        base = [f"{MODEL}.path={model or model_folder()}", "trainer.device=cuda", "trainer.n_gpus_per_node=2", *more]
         config = quick_config([*base, *(f"{ROLLOUT}.{each}" for each in (f"name={engine}", *settings))])
         layout = resolve_layout(config)
         setup = EngineSetup(config=config, layout=layout, tokenizer=tokenizer, weights_follow=True, replica=replica)
