@@ -14,6 +14,7 @@ RESERVED_ARGUMENTS: dict[str, str | None] = {
     **dict.fromkeys(("hf_overrides", "json_model_override_args"), "model.override_config"),
     **dict.fromkeys(("enable_sleep_mode", "enable_memory_saver"), "rollout.free_cache_engine"),
     **dict.fromkeys(("model", "model_path"), "model.path"),
+    "enable_return_routed_experts": "actor.router_replay.mode",
     "dtype": "rollout.dtype",
     "load_format": "rollout.load_format",
     **dict.fromkeys(("pipeline_parallel_size", "pp_size", "data_parallel_size", "dp_size", "nnodes", "base_gpu_id")),
@@ -33,6 +34,17 @@ def choose_engine(name: str, device: str, capability: Version | None = None) -> 
         candidates = ("vllm",) if capability is not None and capability < AMPERE else EXTERNAL_ENGINE_NAMES
         return next(filter(is_installed, candidates), "torch")
     return "torch" if name in TORCH_ENGINE_NAMES else name
+
+
+def why_no_experts(engine: str, rollout: RolloutConfig, device: str) -> str | None:
+    """Return why a built-in engine cannot report its experts, whatever the model is, or None."""
+    if engine == "vllm" and not rollout.enable_prefix_caching:
+        return "vLLM reports them only with actor_rollout_ref.rollout.enable_prefix_caching=true."
+    if engine == "sglang" and not rollout.enable_chunked_prefill:  # The chunk's size is also that of its record.
+        return "SGLang reports them only with actor_rollout_ref.rollout.enable_chunked_prefill=true."
+    if engine == "sglang" and device == "cpu":  # It keeps them in memory that it pins through CUDA.
+        return "SGLang reports them only on a GPU."
+    return None
 
 
 def reports_truncated_log_probs(engine: str, rollout: RolloutConfig) -> bool:

@@ -18,7 +18,7 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
-    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config)]
+    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config, layout)]
     return [*layout.obstacles(), *missing, *unfit, *_overwritten_model(config)]
 
 

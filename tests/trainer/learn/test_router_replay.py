@@ -180,11 +180,11 @@ def test_a_job_of_several_turns_replays_what_the_engine_chose(job, model_folder,
 
 def test_stale_samples_replay_the_experts_of_older_weights_after_a_resume_too(job, model_folder, batches):
     settings = [f"{MODEL}.path={model_folder('mixtral')}", R3, f"{ACTOR}.optim.lr=2e-2", "trainer.save_freq=2"]
-    settings += ["async_training.max_staleness=1", "async_training.partial_rollout=true", "data.train_batch_size=1"]
+    settings += ["async_training.max_staleness=1", "async_training.partial_rollout=false"]
     job.run(*settings)
     rows = job.run(*settings, "trainer.total_training_steps=4")
     assert len(rows) == 4 and all(experts.min() >= 0 for batch in batches for experts in experts_of(batch))
-    assert all(row["rollout/staleness_max"] for row in rows if row[OVERRULED])
+    assert [row[OVERRULED] > 0 for row in rows] == [row["rollout/staleness_max"] > 0 for row in rows] == [0, 1, 0, 1]
 
 
 def test_a_job_with_r2_trains_other_weights(job, model_folder):
@@ -200,6 +200,8 @@ def test_a_job_with_r2_trains_other_weights(job, model_folder):
         ("mixtral", [R3], "(R3): the actor's passes use the experts that the engine chose"),
         ("mixtral", [R2, "data.train_batch_size=8"], "(R2): a batch's one update"),
         ("mixtral", [R2, *TWO_UPDATES], "chosen in the old log-probs' pass"),
+        ("mixtral", [R3, f"{ROLLOUT}.name=sglang", "trainer.device=cpu"], "SGLang reports them only on a GPU"),
+        ("mixtral", [R3, f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.enable_prefix_caching=false"], "vLLM reports them only"),
         ("llama", [R2], "mode=R2 needs a mixture of experts"),
         ("gemma4_text", [R3], "mode=R3 needs a mixture of experts"),
         ("gpt2", [R3], "mode=R3 needs a mixture of experts"),
