@@ -18,7 +18,6 @@ from hpo.protocol import pad_rows
 from tests.support import tiny
 from tests.support.plain import assert_same_gradient, gradient, load_plain, relative_error
 from tests.support.replay import routed_rows, same_experts
-from tests.support.tiny_hybrids import HYBRID_MODELS
 
 _FOUR = {"num_experts": 4, "num_experts_per_tok": 2}
 _GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -43,10 +42,9 @@ WEIGHTS = torch.randn(MASK.shape, generator=torch.Generator().manual_seed(0)) * 
 def folders(model_folder, tokenizer, tmp_path_factory):
     @cache
     def folder(name):
-        if name in tiny.MODELS:
+        if name not in PLAIN:
             return model_folder(name)
-        settings = PLAIN[name] if name in PLAIN else HYBRID_MODELS[name][1]
-        return tiny.save_family(name, tokenizer, tmp_path_factory.mktemp(name), **settings)
+        return tiny.save_family(name, tokenizer, tmp_path_factory.mktemp(name), **PLAIN[name])
 
     return folder
 

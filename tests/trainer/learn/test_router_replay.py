@@ -124,6 +124,19 @@ def test_every_layout_has_one_gradient(request, step, mode, ranks, settings):
     assert got.metrics[OVERRULED] == pytest.approx(want.metrics[OVERRULED])
 
 
+@pytest.mark.parametrize(
+    ("model", "changes", "split"),
+    [("qwen3_5_moe_text", {}, 2), ("recurrent", {"num_experts": 4, "attn_layer_period": 1, "attn_layer_offset": 0}, 1)],
+    ids=["a hybrid", "the padded path"],
+)
+def test_two_ranks_replay_with_an_adapter(model_folder, pool, model, changes, split):
+    folder, settings = model_folder(model, **changes), (R2, *TWO_UPDATES, LORA)
+    got = Step(folder, *settings, f"{ACTOR}.ulysses_sequence_parallel_size={split}", pool=pool(2))
+    want = Step(folder, *settings)
+    assert_same_gradient(got.gradient(), want.gradient())
+    assert got.metrics[OVERRULED] == pytest.approx(want.metrics[OVERRULED]) != 0
+
+
 def test_an_adapter_replays_in_bf16_and_the_critic_routes_freely(step):
     exact, halved = (step(R3, GAE, LORA, *more) for more in ((), (f"{ACTOR}.fsdp_config.dtype=bf16",)))
     free = Step(exact.config.actor_rollout_ref.model.path, GAE, LORA, groups=without_experts(groups_with_experts()))
