@@ -157,7 +157,10 @@ class Learner:
 
     def _with_log_probs(self, rows: Batch, metrics: Metrics, method: str = ACTOR.method) -> Batch:
         with timed(metrics, "old_log_prob"):
-            rows.union(self.actor.infer(method, rows, self.passes.old_log_prob))
+            computed = self.actor.infer(method, rows, self.passes.old_log_prob)
+        # A filter's pass may have left these columns already. It ran on another tree, so it has rounded differently.
+        for name in computed.non_tensor_batch:
+            rows.add(name, computed.column(name))
         return rows
 
     def _against_engine(self, rows: Batch, step: int) -> Metrics:
