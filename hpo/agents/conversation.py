@@ -11,7 +11,7 @@ import numpy as np
 from hpo.agents.chat_log import Message
 from hpo.agents.episode import Episode
 from hpo.agents.escaping import Escaping
-from hpo.agents.repeats import shared_start
+from hpo.attention.prefix_tree import shared_start
 from hpo.engines.engine import Generation
 from hpo.errors import ConfigError
 

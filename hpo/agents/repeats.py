@@ -5,14 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hpo.attention.prefix_tree import shared_start
+
 _TELLING_TOKENS = 8  # A shorter match may be chance: many messages end in a full stop and the end token.
-
-
-def shared_start(one: np.ndarray, other: np.ndarray) -> int:
-    """Return the length of the two arrays' common prefix."""
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
-    return int(differs.argmax()) if differs.any() else length
 
 
 def repeated_length(context: np.ndarray, rows: Sequence[np.ndarray], reply_length: int) -> int:

@@ -46,7 +46,7 @@ class PrefixTree:
         shared = np.zeros(len(rows), dtype=np.int64)
         for place in range(1, len(rows)):
             if groups[rows[place - 1]] == groups[rows[place]]:
-                shared[place] = _common_length(tokens[place - 1], tokens[place])
+                shared[place] = shared_start(tokens[place - 1], tokens[place])
         return cls(np.array(rows, dtype=np.int64), np.array([*map(len, tokens)], dtype=np.int64), shared)._pruned()
 
     @classmethod
@@ -110,6 +110,8 @@ def _text(prompt: np.ndarray, response: np.ndarray) -> bytes:
     return np.concatenate([prompt, response], dtype=np.int32, casting="unsafe").tobytes()
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+def shared_start(one: np.ndarray, other: np.ndarray) -> int:
+    """Return the length of the two arrays' common prefix."""
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length

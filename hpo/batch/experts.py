@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hpo.agents.trajectory import RowExperts
+from hpo.attention.prefix_tree import shared_start
 from hpo.batch.batch import Batch
 from hpo.batch.groups import Sample
 from hpo.protocol import object_column
@@ -62,7 +63,7 @@ def shared_experts(
                 child = _Node(ids[start:].copy(), _span(pieces, start, len(ids), example), node)
                 node.children[int(ids[start])] = child
             else:
-                if (common := _common_length(child.ids, ids[start:])) < len(child.ids):
+                if (common := shared_start(child.ids, ids[start:])) < len(child.ids):
                     child = child.split(common)
                 if child.has_gaps():
                     own = _span(pieces, start, start + common, example)
@@ -70,12 +71,6 @@ def shared_experts(
             node, start = child, start + len(child.ids)
         ends.append(node)
     return [node.path() for node in ends]
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
 
 
 def _span(pieces: RowExperts, start: int, stop: int, example: np.ndarray) -> np.ndarray:

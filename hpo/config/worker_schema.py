@@ -23,7 +23,7 @@ class ModelSource(Section):
     path: str | None = key(None, "A Hugging Face model's folder or hub name. The critic's defaults to the actor's")
     trust_remote_code: bool = key(False, "Run the Python code that comes with the model")
     override_config: dict[str, Any] = key({}, "Changes to the model's config, such as rope_scaling")
-    share_prefix: bool = key(True, "Compute a prompt once for all its responses. False packs each row by itself")
+    share_prefix: bool = key(True, "Compute once what several rows begin with. False packs each row by itself")
     use_remove_padding: bool = hint(True, "the model never sees padding")
     use_fused_kernels: bool = hint(False, _CHUNKED_HEAD)
     fused_kernel_options: dict[str, Any] = hint({}, _CHUNKED_HEAD)

@@ -15,7 +15,8 @@ from hpo.attention.packing import joined, pack
 from hpo.attention.prefix_tree import PrefixTree
 from hpo.models.chunked_head import LogitTransform, chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
-from hpo.models.padding import padded_groups, padding_limit
+from hpo.models.padding import is_causal, padded_groups
+from hpo.models.rope_limits import RopeLimits
 from hpo.models.row_routing import PassTokens, RowRouting
 from hpo.parallel.sequence_parallel import SequenceShare, share_of
 from hpo.plan.layout import SequenceSplit
@@ -59,7 +60,11 @@ class TokenModel(nn.Module):
     @cached_property
     def pads_up_to(self) -> float:
         """The length of the longest row that may run beside others on the plain path."""
-        return padding_limit(self.model.config)
+        return self._rope.longest_unchanged if is_causal(self.model.config) else 0
+
+    @cached_property
+    def _rope(self) -> RopeLimits:
+        return RopeLimits(self.model)
 
     def _autocast(self, rows: Rows) -> torch.autocast:
         return torch.autocast(rows.mask.device.type, self.compute_dtype, enabled=self.compute_dtype.itemsize == 2)
@@ -85,7 +90,8 @@ class TokenModel(nn.Module):
         for members in padded_groups([*map(len, texts)], self.pads_up_to):
             ids = pad_rows((texts[row].astype(np.int64) for row in members), pad_id)
             self.tokens_computed += ids.numel()
-            yield members, ids
+            with self._rope.afresh():
+                yield members, ids
 
     def _plain_outputs(self, rows: Rows, field: str) -> Tensor:
         """Run the rows unpacked, and return `field` of the output at the positions that predict trained tokens."""

@@ -149,6 +149,8 @@ def _why_old_pass(config: Config, updates: Updates) -> str | None:
         return "this rollout correction looks beyond one token"
     if loss.chooses_tokens:
         return f"{loss.loss_mode} chooses tokens by their log-probs"
+    if config.actor_rollout_ref.actor.router_replay.mode == "R2" and updates.optimizer_steps > 1:
+        return "it records the experts for the batch's several updates"
     if not loss.traits.has_ratio and not correction.is_on:
         return None
     return "a batch has several updates" if updates.optimizer_steps > 1 and not correction.bypass_mode else None

@@ -15,16 +15,14 @@ MODE_KEY = "actor_rollout_ref.actor.router_replay.mode"
 
 def records_experts(config: Config, passes: Passes) -> bool:
     """Return whether a pass before the updates notes the experts for them. A lone update would choose the same ones."""
-    is_r2 = config.actor_rollout_ref.actor.router_replay.mode == "R2"
-    return is_r2 and (passes.needs_old_log_probs or passes.actor.optimizer_steps > 1)
+    return config.actor_rollout_ref.actor.router_replay.mode == "R2" and passes.needs_old_log_probs
 
 
 def describe_replay(config: Config, passes: Passes) -> Iterator[str]:
     if config.engine_reports_experts:
         yield "Router replay (R3): the actor's passes use the experts that the engine chose."
     elif records_experts(config, passes):
-        source = "the old log-probs' pass" if passes.needs_old_log_probs else "one more pass before them"
-        yield f"Router replay (R2): the updates use the experts that were chosen in {source}."
+        yield "Router replay (R2): the updates use the experts that were chosen in the old log-probs' pass."
     elif config.actor_rollout_ref.actor.router_replay.mode == "R2":
         yield "Router replay (R2): a batch's one update gives the old log-probs too, so both have the same experts."
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from hpo.agents import Trajectory
-from hpo.agents.repeats import shared_start
 from hpo.batch.batch import Batch
 from hpo.batch.groups import Sample
 from hpo.config.schema import RewardConfig
@@ -111,37 +110,21 @@ class LearnedReward:
 
     def score(self, samples: Sequence[Sample]) -> dict[Sample, float]:
         """Return each sample's score. A sample that the model cannot read gets an error instead."""
-        groups = defaultdict[str, dict[Sample, tuple[np.ndarray, int]]](dict)
+        scored, columns = [], defaultdict[str, list[Any]](list)
         for sample in samples:
             try:
-                encoded = self._inputs.encode(sample)
+                ids, context = self._inputs.encode(sample)
             except DataError as error:
                 sample.error = str(error)
-            else:
-                groups[sample.uid][sample] = encoded
-        scored, columns = [], defaultdict[str, list[Any]](list)
-        for uid, members in groups.items():
-            common = _common_start([ids for ids, _ in members.values()])
-            for sample, (ids, context) in members.items():
-                # Texts with no common prefix become separate rows.
-                prompt = common if len(common) and not context else ids[: context or 1]
-                response = np.append(ids[len(prompt) :], 0)  # Append a dummy token, to read the last real one's output.
-                mask = np.arange(len(response)) == len(response) - 1
-                scored.append(sample)
-                row = {
-                    Batch.uid: uid,
-                    Batch.prompt_ids: prompt,
-                    Batch.response_ids: response,
-                    Batch.response_mask: mask,
-                }
-                for name, value in row.items():
-                    columns[name].append(value)
+                continue
+            prompt = ids[: context or 1]  # The prefix tree finds what the texts share, wherever this cut falls.
+            response = np.append(ids[len(prompt) :], 0)  # Append a dummy token, to read the last real one's output.
+            mask = np.arange(len(response)) == len(response) - 1
+            scored.append(sample)
+            row = {Batch.uid: sample.uid, Batch.prompt_ids: prompt, Batch.response_ids: response}
+            for name, value in (row | {Batch.response_mask: mask}).items():
+                columns[name].append(value)
         if not scored:
             return {}
         result = self._role.infer(REWARD_MODEL.method, Batch.from_dict(non_tensors=columns), self._batching)
         return {sample: float(row[-1]) for sample, row in zip(scored, result.rm_scores, strict=True)}
-
-
-def _common_start(texts: Sequence[np.ndarray]) -> np.ndarray:
-    """Return the common prefix. It is found from the ids, because one token may span the prompt and the response."""
-    return texts[0][: min(shared_start(texts[0], text) for text in texts)]

@@ -18,7 +18,7 @@ from hpo.config.worker_schema import FSDPConfig
 from hpo.errors import ConfigError
 from hpo.families.model_config import split_obstacle
 from hpo.models.loading import is_packed, load_model_config, own_device
-from hpo.models.mixed_precision import cast_weights_in_forward
+from hpo.models.mixed_precision import cast_weights_in_forward, keep_float32_modules
 from hpo.models.row_routing import RecordRows, ReplayRows
 from hpo.models.sliced_loading import SlicedLoader, allocate, fill
 from hpo.models.token_models import Rows, TokenModel
@@ -121,6 +121,7 @@ class ModelWorker(Worker, ABC):
             self._check_split(self._role)
         loader = SlicedLoader(self.rank, self.world_size)
         module = self._build(loader, stored, computed)
+        keep_float32_modules(module.model)
         self._origin, sources = loader.origin, loader.sources(module)
         if mesh is not None:
             shard(module, precision, mesh, self.device)

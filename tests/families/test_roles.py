@@ -149,7 +149,8 @@ def test_mixed_precision_stays_close_and_reaches_the_experts(model_folder, name)
 
 @pytest.mark.parametrize("name", WITH_ROUTER_BIAS)
 def test_a_router_that_scores_in_float32_does_so_under_autocast(model_folder, name):
-    half, served = in_bfloat16(model_folder(name)), load_plain(model_folder(name), dtype=torch.bfloat16)
+    half = Step(model_folder(name), f"{ACTOR}.fsdp_config.dtype=bf16", groups=[]).actor.module
+    served = load_plain(model_folder(name), dtype=torch.bfloat16)
     states = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         got = half.model.base_model.layers[1].mlp.gate(states)

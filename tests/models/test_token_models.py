@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -120,3 +121,28 @@ def test_the_generation_config_adds_end_tokens_and_survives_export(tokenizer, tm
     export_model(ModelConfig(str(folder)), stored_tensors(policy(folder).model), tmp_path / "out")
     for each in (folder, tmp_path / "out"):
         assert end_token_ids(ModelConfig(path=str(each)), tokenizer) == {7, 9, tiny.END}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "recurrent", "soft_cap"])
+def test_rows_without_an_adapter_take_one_forward_pass(model_folder, name):
+    model, calls = policy(model_folder(name)), []
+    model.model.register_forward_hook(lambda *_: calls.append(1))
+    model(make_rows(), 1.0)
+    assert (len(calls), model.tokens_computed) == (1, 6 * 22)
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "dynamic", "factor": 4.0}, LONG_ROPE], ids=["dynamic", "longrope"])
+def test_a_row_keeps_the_rope_of_its_own_length_whatever_runs_before_or_beside_it(tokenizer, tmp_path, rope):
+    rope = rope | {"rope_theta": 1e4} | ({"original_max_position_embeddings": 14} if rope is LONG_ROPE else {})
+    positions = 56 if "short_factor" in rope else 14
+    folder = tiny.save_model("llama", tokenizer, tmp_path, rope_parameters=rope, max_position_embeddings=positions)
+    model, rows = policy(folder), make_rows()
+    assert sorted(map(len, map(np.append, rows.prompts, rows.responses))) == [4, 10, 14, 17, 19, 22]
+    alone = [
+        plain_log_probs(load_plain(folder), [p], [r])[0][0] for p, r in zip(rows.prompts, rows.responses, strict=True)
+    ]
+    for _ in range(2):
+        torch.testing.assert_close(model(rows, 1.0)[0], pad_rows(alone) * rows.mask, atol=3e-5, rtol=1e-5)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hpo.engines.torch_engine.model_cache import Rows, can_move_rows, holds_keys, rearranged
-from hpo.engines.torch_engine.rope_limits import RopeLimits
+from hpo.models.rope_limits import RopeLimits
 
 _CACHE_NAMES = ("past_key_values", "cache_params")  # Recurrent models use the second.
 _PROBE, _PROBE_PADDING = np.array([[11, 5, 17]]), 7

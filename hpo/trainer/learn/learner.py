@@ -79,7 +79,7 @@ class Learner:
         needs_all_rows = self.passes.looks_at_every_row and bool(runs.any())
         in_first_update = mini_batch_numbers(batch, self.passes.actor) == 0
         if not batch.has(Batch.old_log_probs):
-            if (self.passes.needs_old_log_probs or records_experts(self.config, self.passes)) and runs.any():
+            if self.passes.needs_old_log_probs and runs.any():
                 self._add_old_log_probs(batch, runs | needs_all_rows, step, metrics)
             elif not (runs & in_first_update).any():
                 # Nothing needs them, but the engine is compared with the trainer at every step. One row will do.

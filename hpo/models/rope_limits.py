@@ -29,6 +29,11 @@ class RopeLimits:
             if name.endswith(_ORIGINAL)
         ]
 
+    @property
+    def longest_unchanged(self) -> float:
+        """The greatest length that has the frequencies of the shortest."""
+        return min([self._dynamic_limit, *self._long_limits])
+
     def frequencies_at(self, length: int) -> Hashable:
         """Return a key that is equal for the lengths that have the same frequencies, and so may share a batch."""
         return length if length > self._dynamic_limit else 0, sum(length > limit for limit in self._long_limits)
