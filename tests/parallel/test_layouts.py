@@ -1,5 +1,6 @@
 """One gradient on every layout, and what each rank holds and runs."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,9 +12,10 @@ from hpo.errors import CheckpointError, ConfigError
 from hpo.models.token_models import Rows
 from hpo.parallel import sharding
 from tests.support import scripted
-from tests.support.plain import assert_same_gradient, load_plain, relative_error
+from tests.support.plain import assert_same_gradient, load_plain, plain_log_probs, relative_error
 from tests.support.runs import ACTOR, MODEL, without_timing
 from tests.support.steps import ALL_TERMS, GAE, Step, make_groups, multi_row_groups
+from tests.support.trees import random_tree_rows
 
 REF = "actor_rollout_ref.ref"
 ULYSSES, RING = f"{ACTOR}.ulysses_sequence_parallel_size", f"{ACTOR}.ring_attention_size"
@@ -69,11 +71,50 @@ def test_a_term_alone_has_one_gradient(model_folder, pool, term):
         ("llama", 2, [f"{ACTOR}.fsdp_config.{o}" for o in ("forward_prefetch=true", "reshard_after_forward=false")]),
         ("llama", 2, [f"{ACTOR}.fsdp_config.fsdp_size=1"]),
         ("gpt2", 2, []),
+        ("qwen3_5_moe_text", 2, [f"{ULYSSES}=2"]),
     ],
 )
 def test_other_models_and_layouts(model_folder, pool, alone, name, ranks, settings):
     spread = Step(model_folder(name), *EVERYTHING, *settings, pool=pool(ranks))
     assert_same_step(spread, alone(*EVERYTHING, name=name))
+
+
+def weighted_sum(log_probs, rows):
+    return (log_probs * rows.mask * torch.randn(rows.mask.shape, generator=torch.Generator().manual_seed(0))).sum()
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "settings", "changes"),
+    [
+        ("qwen3_5_text", 2, [], {}),
+        ("qwen3_5_text", 2, [f"{ULYSSES}=2"], {}),
+        # There are more ranks than key heads, and they do not divide the convolution's 42 channels.
+        ("qwen3_next", 4, [f"{ULYSSES}=4"], {"linear_num_key_heads": 1, "linear_key_head_dim": 9}),
+        ("lfm2", 2, [f"{ULYSSES}=2"], {}),
+        ("lfm2_moe", 2, [], {}),
+        *((name, 2, [f"{key}=2"], {}) for name in ("gpt_oss", "gemma2", "deepseek_v3") for key in (ULYSSES, RING)),
+        *(("gemma4_text", 2, settings, {}) for settings in ([], [f"{ULYSSES}=2"], [f"{RING}=2"])),
+    ],
+)
+def test_each_kind_of_family_has_the_gradient_of_its_rows_on_a_deep_tree(
+    model_folder, pool, name, ranks, settings, changes
+):
+    """The weights are sharded and the layers are recomputed. Ranks that share no sequence have a tree each."""
+    trees = [random_tree_rows(seed, depth=20) for seed in range(1 if settings else ranks)]
+
+    def gradients(worker):
+        rows = replace(trees[worker.rank % len(trees)], split=worker.layout.roles["actor"].split)
+        (weighted_sum(worker.module(rows, 1.0)[0], rows) * ranks).backward()  # FSDP averages over the ranks.
+        return {part: worker.whole([weight.grad]) for part, weight in worker.module.model.named_parameters()}
+
+    folder = model_folder(name, **changes)
+    got, plain = Step(folder, *settings, groups=[], pool=pool(ranks)).on_ranks(gradients)[0], load_plain(folder)
+    for rows in trees:
+        weighted_sum(plain_log_probs(plain, rows.prompts, rows.responses)[0], rows).backward()
+    want = {part: weight.grad.flatten() for part, weight in plain.named_parameters()}
+    assert_same_gradient(torch.cat([got[part] for part in want]), torch.cat(list(want.values())))
+    # A fault in a few numbers, such as the sinks or the decay rates, could vanish in the whole.
+    assert not {part for part in want if relative_error(got[part], want[part]) > 1e-4}
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(2, []), (4, [f"{RING}=2", *HYBRID])])
@@ -250,3 +291,15 @@ def test_a_missing_or_foreign_shard_is_refused(model_folder, pool, tmp_path):
 def test_a_split_that_the_model_cannot_take_is_refused(model_folder, pool, name, setting, message):
     with pytest.raises(ConfigError, match=message):
         Step(model_folder(name), f"{ULYSSES}={1 + (name == 'llama')}", setting, pool=pool(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "changes", "message"),
+    [
+        ("lfm2", f"{RING}=2", {}, "ring attention cannot carry the convolutions of a lfm2 model"),
+        ("qwen3_5_text", f"{ULYSSES}=2", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, "3 value heads"),
+    ],
+)
+def test_a_split_that_a_hybrid_cannot_take_is_refused(model_folder, pool, name, setting, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        Step(model_folder(name, **changes), setting, pool=pool(2))
