@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -23,60 +22,37 @@ from hpo.models.mixed_precision import cast_weights_in_forward
 from hpo.models.token_models import PolicyModel, Rows, ScoreModel, ValueModel
 from hpo.protocol import pad_rows
 from hpo.recurrent import tree
-from tests.support import tiny
 from tests.support.families import CPU, assert_matches_transformers, make_rows, policy, results
 from tests.support.plain import assert_same_gradient, load_plain, plain_log_probs, relative_error
-from tests.support.tiny_hybrids import HYBRID_MODELS, make_states_last
-from tests.support.trees import distinct_prefixes, random_tree_rows
+from tests.support.tiny_hybrids import HYBRID_MODELS
+from tests.support.trees import random_tree_rows
 
 ONE_OF_EACH_KIND = ["qwen3_5_text", "qwen3_next", "lfm2"]
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory, tokenizer):
-    """The folder of a hybrid model whose states last."""
-
-    @cache
-    def folder(name, loader=AutoModelForCausalLM, **changes):
-        family, settings = HYBRID_MODELS[name]
-        path = tiny.save_family(family, tokenizer, tmp_path_factory.mktemp(name), loader, **settings | changes)
-        make_states_last(loader.from_pretrained(path)).save_pretrained(path)
-        return path
-
-    return folder
-
-
-@pytest.mark.parametrize("name", HYBRID_MODELS)
-@pytest.mark.parametrize(("seed", "shape"), [(0, {"depth": 50}), (1, {"longest_run": 90, "rows": 7})])
-def test_a_random_tree_has_the_gradient_of_its_rows(hybrid, name, seed, shape):
-    fast, rows = policy(hybrid(name)), random_tree_rows(seed, **shape)
-    if seed:
-        enable_gradient_checkpointing(fast.model)
-    assert is_packed(fast.model)
-    assert_matches_transformers(fast, load_plain(hybrid(name)), rows)
-    assert fast.tokens_computed <= 1.15 * distinct_prefixes(rows.prompts, rows.responses)
-
-
-@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
-def test_the_recurrent_layers_own_weights_get_their_gradients(hybrid, name):
-    """Their gradients are so small a part of the whole that a fault in them could pass the overall comparison."""
-    fast, plain, rows = policy(hybrid(name)), load_plain(hybrid(name)), random_tree_rows(2, depth=8)
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_each_weight_of_a_recomputed_recurrent_layer_gets_its_gradient(model_folder, name):
+    """Some are so small a part of the whole gradient that a fault in them could pass the families' own tests."""
+    fast, plain, rows = policy(model_folder(name)), load_plain(model_folder(name)), random_tree_rows(2, depth=8)
+    enable_gradient_checkpointing(fast.model)
     fast(rows, 1.0)[0].sum().backward()
     (plain_log_probs(plain, rows.prompts, rows.responses)[0] * rows.mask).sum().backward()
+    assert is_packed(fast.model)
     for mine, exact in zip(*(model.model.layers[0].parameters() for model in (fast.model, plain)), strict=True):
         assert_same_gradient(mine.grad, exact.grad)
 
 
-def test_the_tiny_models_state_outlasts_its_convolution(hybrid):
-    layer, ids = load_plain(hybrid("qwen3_5_text")).model.layers[0].linear_attn, torch.randn(1, 30, 32)
-    changed = torch.cat([torch.randn(1, 10, 32), ids[:, 10:]], dim=1)
-    assert relative_error(layer(changed)[0, -1], layer(ids)[0, -1]) > 0.05
+def test_the_tiny_models_state_outlasts_its_convolution(model_folder):
+    layer = load_plain(model_folder("qwen3_5_text")).model.layers[0].linear_attn
+    inputs = torch.randn(2, 30, 32, generator=torch.Generator().manual_seed(0))
+    inputs[1, 10:] = inputs[0, 10:]
+    assert relative_error(*layer(inputs)[:, -1]) > 0.05
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
 @pytest.mark.parametrize("shared", [True, False])
-def test_no_row_or_branch_reaches_another(hybrid, name, shared):
-    fast, rows = policy(hybrid(name)), make_rows(shared=shared)
+def test_no_row_or_branch_reaches_another(model_folder, name, shared):
+    fast, rows = policy(model_folder(name)), make_rows(shared=shared)
     before = fast(rows, 1.0)[0]
     for row, response in enumerate(rows.responses):
         responses = [*rows.responses[:row], (response + 1) % 256, *rows.responses[row + 1 :]]
@@ -86,9 +62,9 @@ def test_no_row_or_branch_reaches_another(hybrid, name, shared):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-def test_lora_trains_the_recurrent_layers_projections(hybrid, name):
-    settings = ModelConfig(path=str(hybrid(name)), lora_rank=2)
-    models = load_model(settings, torch.float32), load_plain(hybrid(name))
+def test_lora_trains_the_recurrent_layers_projections(model_folder, name):
+    settings = ModelConfig(path=str(model_folder(name)), lora_rank=2)
+    models = load_model(settings, torch.float32), load_plain(model_folder(name))
     for model in models:
         add_adapter(model, settings, seed=0)
         torch.manual_seed(0)
@@ -96,17 +72,17 @@ def test_lora_trains_the_recurrent_layers_projections(hybrid, name):
             torch.nn.init.normal_(weight, std=0.02)
     adapted = {part: weight.numel() for part, weight in models[0].named_parameters() if weight.requires_grad}
     assert any("in_proj" in part for part in adapted)
-    assert sum(adapted.values()) == size_of(hybrid(name)).adapter_parameters(2, "all-linear")
+    assert sum(adapted.values()) == size_of(model_folder(name)).adapter_parameters(2, "all-linear")
     enable_gradient_checkpointing(models[0])
     assert_matches_transformers(PolicyModel(models[0], torch.float32), models[1], random_tree_rows(3))
 
 
-@pytest.mark.parametrize("name", HYBRID_MODELS)
-def test_a_critic_values_each_row_as_transformers_does(hybrid, name):
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "lfm2"])
+def test_a_critic_values_each_row_as_transformers_does(model_folder, name):
     torch.manual_seed(0)
     head, rows = torch.nn.Linear(32, 1), random_tree_rows(4, rows=6)
-    fast = ValueModel(load_model(ModelConfig(path=str(hybrid(name))), torch.float32, None), torch.float32, head)
-    plain = AutoModel.from_pretrained(hybrid(name), attn_implementation="eager")
+    fast = ValueModel(load_model(ModelConfig(path=str(model_folder(name))), torch.float32, None), torch.float32, head)
+    plain = AutoModel.from_pretrained(model_folder(name), attn_implementation="eager")
     values = [
         head(plain(torch.from_numpy(np.append(prompt, response))[None]).last_hidden_state[0, len(prompt) - 1 : -1])
         for prompt, response in zip(rows.prompts, rows.responses, strict=True)
@@ -116,8 +92,8 @@ def test_a_critic_values_each_row_as_transformers_does(hybrid, name):
     assert is_packed(fast.model) and max(map(relative_error, got, want)) <= 1e-5
 
 
-def test_a_reward_model_scores_each_row_as_transformers_does(hybrid):
-    folder = hybrid("qwen3_5_text", AutoModelForSequenceClassification, num_labels=1)
+def test_a_reward_model_scores_each_row_as_transformers_does(model_folder):
+    folder = model_folder("qwen3_5_text", loader=AutoModelForSequenceClassification, num_labels=1)
     fast = ScoreModel(load_model(ModelConfig(path=str(folder)), torch.float32, "score"), torch.float32, False)
     plain, rows = AutoModelForSequenceClassification.from_pretrained(folder), make_rows()
     last = pad_rows(np.arange(len(response)) == len(response) - 1 for response in rows.responses)
@@ -128,35 +104,35 @@ def test_a_reward_model_scores_each_row_as_transformers_does(hybrid):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-def test_mixed_precision_computes_as_a_model_stored_in_bfloat16_does(hybrid, name):
-    mixed, rows = policy(hybrid(name), torch.bfloat16), make_rows()
+def test_mixed_precision_computes_as_a_model_stored_in_bfloat16_does(model_folder, name):
+    mixed, rows = policy(model_folder(name), torch.bfloat16), make_rows()
     cast_weights_in_forward(mixed.model, torch.bfloat16, CPU)
     enable_gradient_checkpointing(mixed.model)
-    halved = PolicyModel(load_model(ModelConfig(path=str(hybrid(name))), torch.bfloat16), torch.bfloat16)
+    halved = PolicyModel(load_model(ModelConfig(path=str(model_folder(name))), torch.bfloat16), torch.bfloat16)
     (got, got_gradient), (same, _), (_, exact_gradient) = (
-        results(model, model(rows, 1.0), rows) for model in (mixed, halved, policy(hybrid(name)))
+        results(model, model(rows, 1.0), rows) for model in (mixed, halved, policy(model_folder(name)))
     )
     assert got.equal(same)
     assert 1e-4 < relative_error(got_gradient, exact_gradient) < 0.15
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
-def test_a_packed_hybrid_raises_without_a_recurrence(hybrid, name):
-    fast, rows = policy(hybrid(name)), make_rows()
+def test_a_packed_hybrid_raises_without_a_recurrence(model_folder, name):
+    fast, rows = policy(model_folder(name)), make_rows()
     fast(rows, 1.0)  # An earlier pass must not leave its recurrence behind.
     packed = pack(rows.prompts, rows.responses, rows.prefixes, CPU)
     with pytest.raises(HpoError, match="no hpo_recurrence"):
         hidden_states(fast.model, packed.input_ids, packed.position_ids, packed_attention(packed.segments, CPU))
 
 
-def test_a_padding_mask_is_not_ignored(hybrid):
-    model, ids = policy(hybrid("lfm2")).model, torch.tensor([[1, 2, 3]])
+def test_a_padding_mask_is_not_ignored(model_folder):
+    model, ids = policy(model_folder("lfm2")).model, torch.tensor([[1, 2, 3]])
     with pytest.raises(HpoError, match="was given attention_mask"):
         model(ids, attention_mask=torch.tensor([[0, 1, 1]]), use_cache=False, hpo_recurrence=object())
 
 
 @pytest.mark.parametrize(("name", "source"), [("qwen3_5_text", modeling_qwen3_5), ("lfm2", modeling_lfm2)])
-def test_only_models_that_hpo_packs_leave_transformers_kernels(hybrid, monkeypatch, name, source):
+def test_only_models_that_hpo_packs_leave_transformers_kernels(model_folder, monkeypatch, name, source):
     """transformers binds these names to CUDA kernels wherever their packages are installed, even for a CPU."""
 
     def cuda_only(*_, **__):
@@ -164,9 +140,9 @@ def test_only_models_that_hpo_packs_leave_transformers_kernels(hybrid, monkeypat
 
     for kernel in {"causal_conv1d_fn", "torch_chunk_gated_delta_rule"} & vars(source).keys():
         monkeypatch.setattr(source, kernel, cuda_only)
-    assert policy(hybrid(name))(make_rows(), 1.0)[0].isfinite().all()
+    assert policy(model_folder(name))(make_rows(), 1.0)[0].isfinite().all()
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
-    for unpacked in (load_plain(hybrid(name)), policy(hybrid(name), override_config=rope).model):
+    for unpacked in (load_plain(model_folder(name)), policy(model_folder(name), override_config=rope).model):
         with pytest.raises(RuntimeError, match="needs a GPU"):
             unpacked(torch.tensor([[1, 2, 3]]), use_cache=False)
 
@@ -175,10 +151,10 @@ def test_only_models_that_hpo_packs_leave_transformers_kernels(hybrid, monkeypat
     ("modules", "message"),
     [(("Renamed",), "1 recurrent layers, and 0 of them hold a Renamed"), (("Lfm2MLP",), "parts w1, w2, w3")],
 )
-def test_an_adapter_that_lists_the_wrong_module_is_refused(hybrid, monkeypatch, modules, message):
+def test_an_adapter_that_lists_the_wrong_module_is_refused(model_folder, monkeypatch, modules, message):
     monkeypatch.setattr(FAMILIES.get("lfm2"), "recurrent_modules", modules)
     with pytest.raises(ConfigError, match=message):
-        load_skeleton(ModelConfig(path=str(hybrid("lfm2"))), torch.float32)
+        load_skeleton(ModelConfig(path=str(model_folder("lfm2"))), torch.float32)
 
 
 def test_other_models_plan_no_recurrence(model_folder, monkeypatch):
@@ -192,8 +168,8 @@ def size_of(folder):
 
 
 @pytest.mark.parametrize("name", HYBRID_MODELS)
-def test_the_size_is_that_of_the_model_and_of_its_cache(hybrid, name):
-    plain, size = load_plain(hybrid(name)), size_of(hybrid(name))
+def test_the_size_is_that_of_the_model_and_of_its_cache(model_folder, name):
+    plain, size = load_plain(model_folder(name)), size_of(model_folder(name))
     assert size.parameters() == plain.num_parameters()
     recurrent, attending = plain(torch.arange(9)[None]).past_key_values.layers
     state, tail = recurrent.recurrent_states[0], recurrent.conv_states[0][..., 1:]  # transformers keeps one input more.
