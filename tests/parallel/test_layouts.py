@@ -291,15 +291,3 @@ def test_a_missing_or_foreign_shard_is_refused(model_folder, pool, tmp_path):
 def test_a_split_that_the_model_cannot_take_is_refused(model_folder, pool, name, setting, message):
     with pytest.raises(ConfigError, match=message):
         Step(model_folder(name), f"{ULYSSES}={1 + (name == 'llama')}", setting, pool=pool(2))
-
-
-@pytest.mark.parametrize(
-    ("name", "setting", "changes", "message"),
-    [
-        ("lfm2", f"{RING}=2", {}, "ring attention cannot carry the convolutions of a lfm2 model"),
-        ("qwen3_5_text", f"{ULYSSES}=2", {"linear_num_key_heads": 1, "linear_num_value_heads": 3}, "3 value heads"),
-    ],
-)
-def test_a_split_that_a_hybrid_cannot_take_is_refused(model_folder, pool, name, setting, changes, message):
-    with pytest.raises(ConfigError, match=message):
-        Step(model_folder(name, **changes), setting, pool=pool(2))

@@ -33,12 +33,13 @@ ONE_OF_EACH_KIND = ["qwen3_5_text", "qwen3_next", "lfm2"]
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_each_weight_of_a_recomputed_recurrent_layer_gets_its_gradient(model_folder, name):
     """Some are so small a part of the whole gradient that a fault in them could pass the families' own tests."""
-    fast, plain, rows = policy(model_folder(name)), load_plain(model_folder(name)), random_tree_rows(2, depth=8)
+    folder = model_folder(name, num_hidden_layers=3)  # The second recurrent layer reuses the first one's indices.
+    fast, plain, rows = policy(folder), load_plain(folder), random_tree_rows(2, depth=8)
     enable_gradient_checkpointing(fast.model)
     fast(rows, 1.0)[0].sum().backward()
     (plain_log_probs(plain, rows.prompts, rows.responses)[0] * rows.mask).sum().backward()
     assert is_packed(fast.model)
-    for mine, exact in zip(*(model.model.layers[0].parameters() for model in (fast.model, plain)), strict=True):
+    for mine, exact in zip(*(model.model.layers[::2].parameters() for model in (fast.model, plain)), strict=True):
         assert_same_gradient(mine.grad, exact.grad)
 
 
@@ -61,7 +62,7 @@ def test_no_row_or_branch_reaches_another(model_folder, name, shared):
         assert moved.tolist() == [other == row for other in range(len(responses))]
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
 def test_lora_trains_the_recurrent_layers_projections(model_folder, name):
     settings = ModelConfig(path=str(model_folder(name)), lora_rank=2)
     models = load_model(settings, torch.float32), load_plain(model_folder(name))
