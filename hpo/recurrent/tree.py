@@ -58,8 +58,9 @@ class TreeRecurrence:
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: int) -> Tensor:
         if (width := weight.shape[1]) not in self._windows:
-            sources, places = _with_history(self._chains, width - 1)
-            self._windows[width] = upload(sources + 1, self._device), upload(places, self._device)
+            line, windows = _with_history(self._chains, width - 1)
+            # The inputs get a first row of zeros, which stands for the tokens before a row's start.
+            self._windows[width] = upload(line + 1, self._device), upload(windows, self._device)
         sources, places = self._windows[width]
         # Many branches may read one token, and going through float32 adds up their gradients in that type.
         extended = pad(inputs, (0, 0, 1, 0)).float().index_select(0, sources).to(inputs.dtype)
@@ -116,7 +117,7 @@ def _in_waves(chains: list[tuple[range, int]]) -> tuple[list[list[Node]], list[N
         for start, stop in pairwise([tokens.start, *cuts.tolist(), tokens.stop]):
             nodes.append(Node(range(start, stop), follows if start == tokens.start else start - 1))
     followed, depths = {node.follows for node in nodes}, {_NONE: -1}
-    levels, leaves = defaultdict(list), []
+    levels, leaves = defaultdict[int, list[Node]](list), list[Node]()
     for node in nodes:
         depth = depths[node.tokens[-1]] = depths[node.follows] + 1
         (levels[depth] if node.tokens[-1] in followed else leaves).append(node)
