@@ -33,6 +33,7 @@ class Block:
     activations: int = 0  # What a token leaves for the backward pass.
     state: int = 0  # The float32 numbers that a recurrence carries along a sequence.
     tail: int = 0  # The past inputs that a convolution carries along a sequence, counted over all channels.
+    unfused: int = 0  # The float32 numbers that a token also leaves if the recurrence runs in plain torch.
 
     def __add__(self, other: "Block") -> "Block":
         return Block(
@@ -41,4 +42,5 @@ class Block:
             self.activations + other.activations,
             self.state + other.state,
             self.tail + other.tail,
+            self.unfused + other.unfused,
         )

@@ -100,6 +100,11 @@ class ModelSize:
         fullest = max(block.activations for block in self.blocks)
         return self._family_adapter.norms_per_layer * self.hidden, 2 * self.hidden + fullest
 
+    @property
+    def kept_by_an_unfused_layer(self) -> int:
+        """The float32 numbers that the fullest layer keeps besides, if its recurrence runs in plain torch."""
+        return max(block.unfused for block in self.blocks)
+
     @cached_property
     def _family_adapter(self) -> Family:
         return (FAMILIES.find(self.family) or Family)(self.config)

@@ -221,17 +221,17 @@ def enable_gradient_checkpointing(model: Any) -> None:
             f"{type(model).__name__} has no gradient checkpointing. Set enable_gradient_checkpointing=false."
         )
     for layer in layers:
-        layer.forward = partial(_checkpointed, layer.forward)
+        layer.forward = partial(checkpointed, layer.forward)
 
 
 def recompute_norms(model: Any) -> None:
     """Recompute each RMSNorm in the backward pass, which is cheap and saves a second copy of its input."""
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            module.forward = partial(_checkpointed, module.forward)
+            module.forward = partial(checkpointed, module.forward)
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)

@@ -8,7 +8,7 @@ def is_causal(config: Any) -> bool:
     """Return whether a language model's tokens are blind to those that follow, and so to padding on the right."""
     text = config.get_text_config()
     looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    return getattr(text, "is_causal", True) and not looks_ahead
+    return getattr(text, "is_causal", None) is not False and not looks_ahead
 
 
 def padded_groups(lengths: Sequence[int], limit: float) -> list[list[int]]:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hpo.errors import ConfigError
-from hpo.models.loading import _checkpointed
+from hpo.models.loading import checkpointed
 
 _ROUTER_NAMES = ("router", "gate")
 _hooking = threading.Lock()
@@ -194,7 +194,7 @@ class _TopKWatch(TorchFunctionMode):
 def _follow_recomputation(model: Any) -> None:
     """Have gradient checkpointing recompute each layer under the routing of its forward pass."""
     for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and getattr(layer.forward, "func", None) is _checkpointed:
+        if isinstance(layer, GradientCheckpointingLayer) and getattr(layer.forward, "func", None) is checkpointed:
             layer.forward = partial(_checkpointed_with_routing, *layer.forward.args)
 
 
@@ -206,4 +206,4 @@ def _checkpointed_with_routing(forward: Callable[..., Any], /, *args: Any, **kwa
         with routing.active() if routing else nullcontext():
             return forward(*args, **kwargs)
 
-    return _checkpointed(routed, *args, **kwargs)
+    return checkpointed(routed, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class _MicroBatch(NamedTuple):
     stream: float  # The residual stream between two layers.
     layer: float  # What one layer keeps for the backward pass.
     logits: float  # One chunk of logits.
+    unfused: float  # What a recurrence in plain torch keeps besides. Its backward pass frees that as it goes.
 
 
 class RoleMemory:
@@ -77,20 +79,21 @@ class RoleMemory:
 
     def _forward(self, batching: Batching) -> dict[str, float]:
         micro, copies = self._fullest(batching, self._config.trained_prompts), self._copies(layers=2)
-        return {"weights": self._weights, "copies of weights": copies, "activations": max(micro.layer, micro.logits)}
+        activations = max(micro.layer + micro.unfused, micro.logits)
+        return {"weights": self._weights, "copies of weights": copies, "activations": activations}
 
     def _backward(self, batching: Batching, prompts: int) -> dict[str, float]:
         assert self._trained
         size, micro = self._size, self._fullest(batching, prompts)
         recomputes = self._trained.enable_gradient_checkpointing
-        kept = size.layers * (micro.stream if recomputes else micro.layer)
+        kept = size.layers * (micro.stream if recomputes else micro.layer + micro.unfused)
         keeps_layers = not self._fsdp.reshard_after_forward if self._is_sharded else not recomputes
         copies = self._copies(size.layers if keeps_layers else 2)
         if self._trains_all:  # Before they are added to the stored ones, or reduced to shards in float32.
             copies += 4 * size.embedding * (2 if self._has_head and (size.is_tied or self._is_sharded) else 1)
             copies += self._is_sharded * (4 + self._computed) * max(self._layer_counts)
         # The gradients that pass through a layer take about half as much as it keeps.
-        working = max(micro.layer * (1.5 if recomputes else 0.5), micro.logits)
+        working = max(1.5 * micro.layer + micro.unfused if recomputes else 0.5 * micro.layer, micro.logits)
         return {"copies of weights": copies, "activations": kept + working}
 
     def _copies(self, layers: int) -> float:
@@ -112,9 +115,12 @@ class RoleMemory:
         tokens = math.ceil(rows / sharing) * prompt + rows * response
         # A recurrent layer also keeps the state that each branch starts from.
         layer = tokens * sum(size.kept_by_a_layer()) * self._computed + rows * 4 * max(b.state for b in size.blocks)
+        has_kernel = self._device == "cuda" and self._computed == 2 and find_spec("fla")
+        unfused = 0 if has_kernel else tokens * 4 * size.kept_by_an_unfused_layer
         chunk = min(head_chunk(self._device, size.vocabulary), rows * response)
         logits = self._has_head * chunk * size.vocabulary * BYTES_A_LOGIT
-        return _MicroBatch(tokens * size.hidden * self._computed / split.size, layer / split.size, logits)
+        stream = tokens * size.hidden * self._computed
+        return _MicroBatch(stream / split.size, layer / split.size, logits, unfused / split.size)
 
 
 def _adapter_parameters(model: ModelConfig, size: ModelSize) -> int:

@@ -82,8 +82,7 @@ def test_the_heads_are_those_that_attention_receives(model_folder, name):
     assert size.cached_by_a_token == sum(h.keys * (h.key_size + h.value_size) for h in seen.values() if h.has_own_keys)
 
 
-# The count for a delta rule is that of the GPU's kernel, which keeps much less than the one that runs here.
-@pytest.mark.parametrize("name", [n for n, (_, own) in tiny.PACKED_MODELS.items() if "linear_key_head_dim" not in own])
+@pytest.mark.parametrize("name", tiny.PACKED_MODELS)
 def test_the_count_of_activations_is_near_what_the_fullest_layer_keeps(model_folder, name):
     policy = PolicyModel(load_model(ModelConfig(str(model_folder(name))), torch.float32), torch.float32)
     recompute_norms(policy.model)
@@ -100,7 +99,8 @@ def test_the_count_of_activations_is_near_what_the_fullest_layer_keeps(model_fol
         layer.register_forward_hook(lambda *_: saving.__exit__())
     policy(make_rows(((128, [64]),)), 1.0)
     measured = max(sum(layer.values()) for layer in kept) / 4 / policy.tokens_computed
-    assert sum(size_of(model_folder(name)).kept_by_a_layer()) == pytest.approx(measured, rel=0.25)
+    size = size_of(model_folder(name))
+    assert sum(size.kept_by_a_layer()) + size.kept_by_an_unfused_layer == pytest.approx(measured, rel=0.25)
 
 
 @pytest.mark.parametrize(

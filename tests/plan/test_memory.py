@@ -14,6 +14,7 @@ from hpo.families.model_config import PACKABLE_FAMILIES
 from hpo.families.size import ModelSize
 from hpo.models import lora
 from hpo.models.loading import load_skeleton
+from hpo.plan import role_memory
 from hpo.plan.layout import resolve_layout
 from hpo.plan.memory import describe_memory, phases
 from hpo.plan.passes import resolve_passes
@@ -166,6 +167,19 @@ def test_activations_follow_the_tokens_that_a_gpu_has(on_gpus):
     long_row = ["data.max_prompt_length=65024", f"{ACTOR}.ppo_max_token_len_per_gpu=1024"]
     assert activations(*long_row) == pytest.approx(4 * activations(), rel=0.02)
     assert activations(*long_row, f"{ACTOR}.ring_attention_size=4") == pytest.approx(activations(), rel=0.02)
+
+
+def test_a_delta_rule_without_its_kernel_keeps_more(on_gpus, tmp_path, monkeypatch):
+    delta_net = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+    write_config(tmp_path, "qwen3_5_text", **LLAMA_8B, **delta_net, linear_key_head_dim=128, linear_value_head_dim=128)
+
+    def activations(has_package, *settings):
+        monkeypatch.setattr(role_memory, "find_spec", lambda _: has_package)
+        return parts(on_gpus(KEEP_ALL, *settings))["activations"]
+
+    assert activations(False) > 1.5 * activations(True)
+    in_float32 = f"{ACTOR}.fsdp_config.dtype=fp32"
+    assert activations(False, in_float32) == activations(True, in_float32)
 
 
 def test_the_roles_of_a_pool_add_up(on_gpus):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hpo.config.engines import why_no_experts
 from hpo.engines.engine import EngineSetup
 from hpo.errors import ConfigError, EngineError
 from hpo.models.routing import routers_of
@@ -57,12 +58,8 @@ def routing_layout(setup: EngineSetup, skeleton: Any) -> RoutingLayout | None:
 
 def _why_not_reported(setup: EngineSetup, config: Any) -> str | None:
     rollout, engine = setup.config.actor_rollout_ref.rollout, setup.layout.engine
-    if engine == "vllm" and not rollout.enable_prefix_caching:
-        return "vLLM reports them only with actor_rollout_ref.rollout.enable_prefix_caching=true."
-    if engine == "sglang" and not rollout.enable_chunked_prefill:  # The chunk's size is also that of its record.
-        return "SGLang reports them only with actor_rollout_ref.rollout.enable_chunked_prefill=true."
-    if engine == "sglang" and setup.layout.device == "cpu":  # It keeps them in memory that it pins through CUDA.
-        return "SGLang reports them only on a GPU."
+    if reason := why_no_experts(engine, rollout, setup.layout.device):
+        return reason
     if engine == "sglang" and not hasattr(config, "num_experts_per_tok"):
         return "SGLang reports them only for a model whose config has num_experts_per_tok."
     return None

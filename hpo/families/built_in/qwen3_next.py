@@ -69,6 +69,8 @@ class Qwen3Next(Family):
             activations=2 * channels + heads * (2 * key_size + value_size + 64) + 12 * values,
             state=heads * key_size * value_size,
             tail=channels * (width - 1),
+            # Each step's operands: scaled copies of the inputs, tables over a chunk, and the chunk's first state.
+            unfused=heads * (7 * key_size + 3 * value_size + 6 * 64 + key_size * value_size // 64),
         )
 
     def experts(self, layer: int) -> Experts:
