@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,7 @@ def check_attention(
     has_softcap: bool = False,
 ) -> None:
     """Run the test cases. A kernel that masked or laid out anything in another way would silently corrupt training."""
-    cases = [(trial, dict[str, float]()) for trial in _TRIALS] + [(_TRIALS[0], {"softcap": 1.0})] * has_softcap
+    cases = [(trial, dict[str, Any]()) for trial in _TRIALS] + [(_TRIALS[0], {"softcap": 1.0})] * has_softcap
     # The first call happens inside a layer, so these hooks hide the test's tensors from its activation checkpoint.
     own_tensors = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_tensors:

@@ -25,6 +25,8 @@ def run(trial: Trial) -> Iterator[Result]:
     source, device = trial.job.actor_rollout_ref.model, trial.job_layout.device
     if source.path is None and source.override_config:
         raise ConfigError("actor_rollout_ref.model.override_config needs actor_rollout_ref.model.path.")
+    if source.path is None and trial.job.actor_rollout_ref.actor.router_replay.mode != "disabled":
+        raise ConfigError("Router replay needs a mixture of experts in actor_rollout_ref.model.path.")
     if source.path is None:
         config = qwen3_config(_BUILT_IN[device], _LAYERS, head_dim=128 if device == "cuda" else 64)
     elif problem := model_obstacle("actor_rollout_ref.model.path", source.path):

@@ -84,6 +84,12 @@ def test_a_model_that_cannot_be_read_fails_and_the_checks_that_need_it_say_so(ch
     assert "skipped  gradient: the model check failed" in output
 
 
+def test_router_replay_needs_the_users_model(check):
+    status, output, _ = check("actor_rollout_ref.actor.router_replay.mode=R2")
+    assert status == 1 and "needs a mixture of experts in actor_rollout_ref.model.path" in output
+    assert "skipped  gradient: the model check failed" in output
+
+
 def test_an_engine_that_is_not_installed_fails_with_the_command_that_installs_it(check, model_folder, monkeypatch):
     monkeypatch.setattr("hpo.plan.layout.is_installed", lambda engine: False)
     status, output, _ = check(

@@ -29,7 +29,7 @@ def with_experts_apart(bucket: Mapping[str, Tensor], names: Collection[str]) -> 
     In an update, vLLM's weights are placeholders until their own loaders fill them. Its code for these models copies a
     whole stack to the placeholder, where it is lost, and uses the loaders only for single experts.
     """
-    apart = {}
+    apart: dict[str, Tensor] = {}
     for name, weight in bucket.items():
         stack = re.fullmatch(r"(.*\.experts)\.(\w+)", name)
         if stack and f"{stack[1]}.gate_up_proj_bias" in names:
