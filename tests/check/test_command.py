@@ -57,7 +57,8 @@ def test_a_launch_scripts_keys_are_taken_and_its_data_and_secrets_are_left_alone
     job += ["+custom_reward_function.reward_kwargs.url='https://judge.invalid?key=hunter2'"]
     job += [f"{MODEL}.path={model_folder('qwen2')}", f"+{MODEL}.override_config.sliding_window=9"]
     status, output, report = check(*job, "--only", "attention", "data.max_prompt_length=30")
-    assert status == 0 and "30 + 512 tokens and a window of 9" in output and "3 passed, 0 failed, 1 skipped" in output
+    assert status == 0 and "30 + 512 tokens, with heads of 8 and a window of 9" in output
+    assert "3 passed, 0 failed, 1 skipped" in output
     assert "hunter2" not in json.dumps(report) and "NCCL_DEBUG=WARN" in report["environment"]
     assert report["model"]["model_type"] == "qwen2" and report["versions"]["torch"]
     assert 0 < report["checks"][-1]["results"][0]["figure"] < report["checks"][-1]["results"][0]["bound"]

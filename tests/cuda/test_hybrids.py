@@ -9,6 +9,8 @@ from tests.support.plain import relative_error
 from tests.support.steps import ALL_TERMS, GAE, Step, make_groups
 
 ON_GPU = ["trainer.device=cuda", "trainer.n_gpus_per_node=1"]
+# The default KL is clamped, so its gradient jumps when rounding carries one token across the limit.
+TERMS = [GAE, *ALL_TERMS, "actor_rollout_ref.actor.kl_loss_type=mse"]
 
 
 @pytest.mark.parametrize(("model", "has_fla"), [("qwen3_5_text", True), ("qwen3_next", False), ("lfm2", False)])
@@ -21,10 +23,10 @@ def test_a_step_in_bf16_is_close_to_one_on_the_cpu(gpu, model_folder, model, has
             return fake_fla.chunk_gated_delta_rule(**arguments)
 
         with fake_fla.installed(kernel if has_fla else None):
-            return Step(folder, *ON_GPU, GAE, *ALL_TERMS).gradients, types[1:]  # The first call is the self-check.
+            return Step(folder, *ON_GPU, *TERMS).gradients, types[1:]  # The first call is the self-check.
 
     got, types = gpu(run, model_folder(model))
-    for role, want in Step(model_folder(model), GAE, *ALL_TERMS).gradients.items():
+    for role, want in Step(model_folder(model), *TERMS).gradients.items():
         assert 1e-4 < relative_error(torch.cat(got[role]), torch.cat(want)) < 0.1
     assert set(types) == ({(*[torch.bfloat16] * 4, torch.float32)} if has_fla else set())
 

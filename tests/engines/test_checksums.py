@@ -20,6 +20,18 @@ def model(model_folder):
     return load_plain(model_folder(), dtype=torch.bfloat16).requires_grad_(False)
 
 
+def test_a_head_that_copies_a_tied_embedding_is_checked_too(model_folder):
+    model = load_plain(model_folder(tie_word_embeddings=True)).requires_grad_(False)
+    check, weights = WeightCheck(model, 2), dict(model.named_parameters())
+    copy = {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}
+    check.note(weights)
+    check.verify(as_an_engine_holds(weights | copy))
+    weights["model.embed_tokens.weight"][0, 0] += 1
+    check.note(weights)
+    with pytest.raises(EngineError, match="in the embeddings and the head"):
+        check.verify(as_an_engine_holds(weights | copy))
+
+
 def test_one_bit_of_one_weight_shows(model):
     check, weights = WeightCheck(model, 2), dict(model.named_parameters())
     stale = as_an_engine_holds(weights)

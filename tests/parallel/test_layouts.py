@@ -39,7 +39,8 @@ def assert_same_step(got, want):
     for role, gradients in want.gradients.items():
         assert_same_gradient(got.gradient(role), torch.cat(gradients))
     ours, theirs = without_timing([got.metrics, want.metrics])
-    del ours["perf/tokens_computed"], theirs["perf/tokens_computed"]
+    for work in ("perf/tokens_computed", "perf/tokens_saved"):  # A cut between ranks repeats a path.
+        del ours[work], theirs[work]
     assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 
@@ -216,7 +217,7 @@ def test_a_ranks_activations_shrink_with_the_group(model_folder, pool, key, rank
 def test_sharing_a_sequence_or_a_batch_computes_no_token_twice(model_folder, pool, alone):
     assert alone(*ALL_TERMS).metrics["perf/tokens_computed"] == 68
     assert Step(model_folder(), *ALL_TERMS, f"{RING}=4", pool=pool(4)).metrics["perf/tokens_computed"] == 68
-    groups = [scripted.group(uid, np.arange(64), [np.arange(8)] * 4, range(4)) for uid in "ab"]
+    groups = [scripted.group(str(n), np.arange(64) + n, np.arange(32).reshape(4, 8), range(4)) for n in range(2)]
     spread = Step(model_folder(), groups=groups, pool=pool(2))
     assert spread.on_ranks(lambda worker: worker.module.tokens_computed) == [96, 96]
 

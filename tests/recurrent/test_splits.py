@@ -21,7 +21,7 @@ ODD_HEADS = f"{MODEL}.override_config={{linear_num_key_heads: 1, linear_num_valu
     ],
 )
 def test_the_plan_refuses_a_split_that_a_hybrid_cannot_take(model_folder, name, settings, message):
-    two_workers = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
+    two_workers = ["trainer.device=cpu", "trainer.n_gpus_per_node=2", "algorithm.adv_estimator=grpo"]
     config = quick_config([f"{MODEL}.path={model_folder(name)}", *two_workers, *settings])
     problems = set(obstacles(config, resolve_layout(config))) - {"data.train_files is not set."}
     assert [message in problem for problem in problems] == [True] * bool(message)

@@ -31,7 +31,7 @@ _BIASED_EXPERTS = {
     **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_shared_experts": 1},
     **{"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1},
 }
-_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32}
 _YARN = {
     "rope_type": "yarn",
     "factor": 4.0,
@@ -61,7 +61,7 @@ PUBLISHED = {
     "gemma4_moe": ("gemma4", _GEMMA4 | _GEMMA4_EXPERTS),
     "glm4": ("glm4", {}),
     "glm4_moe": ("glm4_moe", _BIASED_EXPERTS | {"attention_bias": True, "use_qk_norm": True}),
-    "deepseek_v3": ("deepseek_v3", _BIASED_EXPERTS | _LATENT | _DEEPSEEK | {"num_key_value_heads": 4}),
+    "deepseek_v3": ("deepseek_v3", _BIASED_EXPERTS | _LATENT | _DEEPSEEK | {"num_key_value_heads": 4, "head_dim": 64}),
     "granite": ("granite", {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}),
     "seed_oss": ("seed_oss", {}),
 }

@@ -20,7 +20,8 @@ from hpo.models.loading import stored_tensors
 logger = logging.getLogger(__name__)
 
 _CHUNK = 1 << 24  # Values summed at a time, since summing makes an int64 copy.
-_BUFFER = " (buffer)"
+_BUFFER, _HEAD = " (buffer)", "lm_head.weight"
+_DERIVED = (".W_UK_T", ".W_UV")  # vLLM keeps these halves of latent attention's kv_b_proj as parameters too.
 
 
 def checksum(tensor: Tensor) -> int:
@@ -62,6 +63,9 @@ class WeightCheck:
         self._held_twice = {
             name for name in names if ".k_proj." in name and name.replace(".k_proj.", ".v_proj.") not in names
         }
+        embedding = model.get_input_embeddings().weight
+        self._embedding = next((name for name, weight in model.named_parameters() if weight is embedding), None)
+        self._is_tied, self._sent_embedding = _HEAD not in names, 0
         self._towers = unused_towers(model)  # SGLang builds these modules, but their weights are never updated.
         self._sent, self._sent_kv = Counter[str](), Counter[str]()
         self.checked_parts: set[str] | None = None
@@ -69,12 +73,15 @@ class WeightCheck:
     def note(self, bucket: Mapping[str, Tensor]) -> None:
         for name, weight in bucket.items():
             self._sent[_part(name)] += (total := checksum(weight) * (2 if name in self._held_twice else 1))
+            self._sent_embedding = total if name == self._embedding else self._sent_embedding
             self._sent_kv[_part(name)] += total if re.search(r"\.[kv]_proj\.", name) else 0
 
     def forget(self) -> None:
         self._sent, self._sent_kv = Counter(), Counter()
 
     def _counts(self, held: str) -> bool:
+        if held.endswith(_DERIVED):
+            return False
         return is_for_text(held, self._towers) and (not held.endswith(_BUFFER) or held.endswith(self._buffers))
 
     def verify(self, by_rank: Sequence[Mapping[str, int]]) -> None:
@@ -84,6 +91,8 @@ class WeightCheck:
             sums = [rank[name] for rank in by_rank]
             held[_part(name)] += sums[0] if len(set(sums)) == 1 else sum(sums)  # Replicated, or else sharded.
         sent, kv = self._sent, self._sent_kv
+        if self._is_tied and _HEAD in by_rank[0] and any(name.endswith("embed_tokens.weight") for name in by_rank[0]):
+            sent[_part(_HEAD)] += self._sent_embedding  # This engine has a copy of the embedding for its head.
         self.forget()
         matching = {
             part

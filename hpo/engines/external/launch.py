@@ -37,7 +37,7 @@ def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folde
     if setup.weights_follow and needs_conversion(roles.model):
         load_format = "dummy"  # Writing the converted weights to disk would be wasted.
     routing = routing_layout(setup, skeleton)
-    write_model(skeleton, roles.model, folder / "model", with_weights=load_format != "dummy")
+    write_model(skeleton, roles.model, folder / "model", with_weights=load_format != "dummy", engine=name)
     common = {
         "dtype": str(engine_dtype(setup.config, setup.layout)).removeprefix("torch."),
         "load_format": load_format,

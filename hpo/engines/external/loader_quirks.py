@@ -1,7 +1,8 @@
-"""Where an engine's loader would pass over a weight without an error, if it got the weights as the files hold them."""
+"""Where an engine's loader would lose a weight or refuse a config, if it got them as transformers saves them."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -37,3 +38,19 @@ def with_experts_apart(bucket: Mapping[str, Tensor], names: Collection[str]) -> 
         else:
             apart[name] = weight
     return apart
+
+
+def heads_by_kind(config: Any) -> dict[str, Any]:
+    """Return the settings in which SGLang takes heads that differ between the full and the windowed layers.
+
+    transformers states them by layer. SGLang converts that for a multimodal config, and fails on a text model's.
+    """
+    if not getattr(config, "is_heterogeneous", False) or "full_attention" not in getattr(config, "layer_types", ()):
+        return {}
+    of_kind = {kind: config.per_layer_config[layer] for layer, kind in enumerate(config.layer_types)}
+    full, windowed = of_kind["full_attention"], of_kind.get("sliding_attention", of_kind["full_attention"])
+    settings: dict[str, Any] = {"per_layer_config": None}
+    for prefix, own in (("", full), ("swa_", windowed)):
+        settings |= {f"{prefix}head_dim": own.head_dim, f"{prefix}v_head_dim": own.head_dim}
+        settings[f"{prefix}num_key_value_heads"] = own.num_key_value_heads
+    return settings

@@ -12,6 +12,7 @@ from typing import Any
 
 from hpo.checkpoint.exporting import describe_text_model, write_weights
 from hpo.config.worker_schema import ModelSource
+from hpo.engines.external.loader_quirks import heads_by_kind
 from hpo.errors import ConfigError
 from hpo.models.loading import multimodal_config, stored_tensors, unpacked_quantisation
 from hpo.models.weight_reader import WeightReader
@@ -24,13 +25,14 @@ def needs_conversion(source: ModelSource) -> bool:
     return bool(multimodal_config(source) or unpacked_quantisation(source))
 
 
-def write_model(skeleton: Any, source: ModelSource, folder: Path, with_weights: bool) -> None:
+def write_model(skeleton: Any, source: ModelSource, folder: Path, with_weights: bool, engine: str = "vllm") -> None:
     """Write the engine's model folder from the trainer's config, so that `override_config` applies to both."""
     describe_text_model(skeleton, source, folder)
     # Clear the end tokens and sampling defaults, which an engine would otherwise apply to every request.
     (folder / "generation_config.json").write_text("{}")
     config = json.loads((folder / "config.json").read_text())
     config |= {"eos_token_id": None, "architectures": [type(skeleton).__name__]}
+    config |= heads_by_kind(skeleton.config) if engine == "sglang" else {}
     (folder / "config.json").write_text(json.dumps(config))
     if with_weights and needs_conversion(source):
         (converted := folder / "converted").mkdir()
