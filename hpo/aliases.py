@@ -72,6 +72,7 @@ ALIASES = {
     "hpo.workers.profiler": "hpo.runtime.profiler",
     "hpo.workers.reward_manager": "hpo.rewards.managers",
     "hpo.workers.rollout": "hpo.engines",
+    "hpo.workers.rollout.torch_engine.earlier_turns": "hpo.retired.earlier_turns",
     "hpo.workers.rollout.torch_engine.thin_products": "hpo.engines.torch_engine.small_batch_matmul",
     "hpo.config.layout:ROLE_KEYS": "hpo.retired:ROLE_KEYS",
     "hpo.config.layout:model_of": "hpo.plan.roles:model_of",
@@ -91,6 +92,8 @@ ALIASES = {
     "hpo.trainer.batch:trained_values": "hpo.retired:trained_values",
     "hpo.workers.model_worker:FOR_LESS_STATE": "hpo.workers.model_worker:OUT_OF_MEMORY_ADVICE",
     "hpo.workers.model_worker:Load": "hpo.models.sliced_loading:SlicedLoader",
+    "hpo.workers.rollout.torch_engine.decode_attention:DecodeAttention": "hpo.retired.kv_rows:DecodeAttention",
+    "hpo.workers.rollout.torch_engine.kv_cache:KVRows": "hpo.retired.kv_rows:KVRows",
     "hpo.workers.rollout.torch_engine.thin_products:use_thin_products": (
         "hpo.engines.torch_engine.small_batch_matmul:use_small_batch_matmul"
     ),

@@ -33,7 +33,7 @@ def engine_waits(folder, tokenizer, params):
 
 @pytest.mark.parametrize(
     ("params", "reads", "uploads"),
-    [({}, 1, 3), ({"temperature": 0}, 1, 2), ({"top_k": 5, "top_p": 0.9}, 1, 3), ({"top_p": 0.9}, 2, 3)],
+    [({}, 1, 1), ({"temperature": 0}, 1, 0), ({"top_k": 5, "top_p": 0.9}, 1, 1), ({"top_p": 0.9}, 2, 1)],
 )
 def test_a_decoding_step_waits_a_few_times_whatever_the_batch(gpu, model_folder, tokenizer, params, reads, uploads):
     for waits in gpu(engine_waits, model_folder("qwen2"), tokenizer, params)[1:]:

@@ -50,7 +50,7 @@ def test_a_groups_next_turn_goes_to_the_replica_of_its_last(replicas):
     with replicas() as made:
         made.start(first).result()
         made.start([replace(first[1], may_go_on=False)]).result()
-        assert made.on_engines(lambda engine: engine.batcher.decoder.earlier.tokens) == [19 + 9, 0]
+        assert made.on_engines(lambda engine: list(engine.batcher.decoder.tree.turns)) == [["0"], []]
 
 
 @pytest.mark.parametrize(("name", "lora"), [("llama", 0), ("llama", 4), ("qwen3_moe", 4), ("gpt2", 4)])

@@ -11,11 +11,12 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hpo.engines import GenerationRequest, SamplingParams, StopReason
-from hpo.engines.torch_engine import decode_attention, kv_cache, small_batch_matmul
+from hpo.engines.torch_engine import decode_attention, small_batch_matmul
 from hpo.engines.torch_engine.sampling import gumbel_max, truncate
 from hpo.errors import EngineError
 from tests.support import tiny
 from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative_error
+from tests.support.trees import distinct_prefixes
 
 PROMPTS = [np.random.default_rng(length).integers(256, size=length) for length in (19, 1, 8)]
 _ids = count()
@@ -149,6 +150,27 @@ def test_each_token_is_computed_once(make_engine, max_num_seqs):
     assert sum(sizes) == sum(map(len, PROMPTS)) + sum(each.params.max_tokens - 1 for each in requests)
 
 
+def distinct_starts(contexts):
+    return distinct_prefixes(list(contexts), [np.zeros(0, int)] * len(contexts))
+
+
+def held_bytes(decoder):
+    saved = [state for page, count in decoder.tree._with_states for state in page.snapshots[count].states.values()]
+    return sum(each.nbytes for each in (*decoder.pages.layers, *decoder.states.parts.values(), *saved))
+
+
+def record_held_bytes(engine):
+    step, held = engine.batcher.step, []
+
+    def recording(version):
+        finished = step(version)
+        held.append(held_bytes(engine.batcher.decoder))
+        return finished
+
+    engine.batcher.step = recording
+    return held
+
+
 def two_turns(engine, edit=lambda ids: ids, between=lambda: None):
     """Returns the second turns' requests and results, and the tokens that those computed."""
     first = [
@@ -169,7 +191,8 @@ def test_a_turn_prefills_only_what_is_new(make_engine, model_folder, name, devic
     settings = ["max_num_seqs=4", "dtype=fp32"]
     requests, results, prefilled = two_turns(make_engine(*settings, name=name, device=device))
     _, afresh, everything = two_turns(make_engine(*settings, "enable_prefix_caching=false", name=name, device=device))
-    assert (prefilled, everything) == (3 * len(requests), sum(len(each.prompt_ids) for each in requests))
+    assert 2 * len(requests) < prefilled <= 3 * len(requests)  # Some turns begin as others do.
+    assert everything == sum(len(each.prompt_ids) for each in requests)
     assert tokens_of(results) == tokens_of(afresh)
     assert_log_probs_match(load_plain(model_folder(name)), requests, results)
 
@@ -184,19 +207,13 @@ def test_a_changed_context_reuses_only_what_is_the_same(make_engine, model_folde
 def test_earlier_turns_are_forgotten_with_their_weights_and_stay_within_the_budget(make_engine, model_folder):
     engine = make_engine(shares_weights=True)
     requests, _, prefilled = two_turns(engine, between=lambda: asyncio.run(engine.load_weights([], version=1)))
-    assert prefilled == sum(len(each.prompt_ids) for each in requests)
+    assert prefilled == distinct_starts([each.prompt_ids for each in requests])
 
-    engine = make_engine(f"kv_cache_gib={200 * 256 / 2**30}", "max_num_seqs=2")
-    decoder, step, held = engine.batcher.decoder, engine.batcher.step, []
-
-    def recording(version):
-        finished = step(version)
-        held.append(decoder.earlier.tokens + sum(each.rows * each.width for each in (decoder.contexts, decoder.own)))
-        return finished
-
-    engine.batcher.step = recording
-    assert_log_probs_match(load_plain(model_folder()), *two_turns(engine)[:2])
-    assert 180 < max(held) <= 200
+    engine = make_engine(f"kv_cache_gib={100 * 256 / 2**30}", "max_num_seqs=2")
+    held = record_held_bytes(engine)
+    requests, results, prefilled = two_turns(engine)
+    assert_log_probs_match(load_plain(model_folder()), requests, results)
+    assert max(held) == 96 * 256 and prefilled > 3 * len(requests)
 
 
 def test_a_finished_sample_gives_its_place_to_a_waiting_one(make_engine):
@@ -204,24 +221,6 @@ def test_a_finished_sample_gives_its_place_to_a_waiting_one(make_engine):
     sizes = record_batches(engine)
     generate(engine, [request(max_tokens=length) for length in (8, 3, 4)])
     assert sizes == [19, 2, 2, 2, 2, 2, 1, 1]
-
-
-def test_the_cache_stays_within_its_budget_and_is_seldom_copied(make_engine, model_folder, monkeypatch):
-    engine = make_engine(f"kv_cache_gib={700 * 256 / 2**30}")  # 700 tokens of 256 bytes.
-    decoder, resize, sizes = engine.batcher.decoder, kv_cache.KVRows.resize, []
-
-    def recording(cache, rows, width):
-        changes = (rows, width) != (cache.rows, cache.width)
-        resize(cache, rows, width)
-        if changes:
-            sizes.append(sum(layer.nbytes for each in (decoder.contexts, decoder.own) for layer in each.layers))
-
-    monkeypatch.setattr(kv_cache.KVRows, "resize", recording)
-    long_prompt = np.arange(250)
-    requests = [request(max_tokens=200, seed=n) for n in range(5)] + [request(long_prompt + n, 30) for n in range(4)]
-    assert_log_probs_match(load_plain(model_folder()), requests, generate(engine, requests))
-    assert 400 * 256 < max(sizes) <= 700 * 256
-    assert len(sizes) < 15  # For over 400 steps.
 
 
 def test_a_request_over_the_budget_names_the_key(make_engine):
@@ -275,7 +274,7 @@ def test_a_paused_sample_goes_on_under_new_weights_with_no_stale_cache(
         await until_tokens(engine, 4)
         if sleeps:
             await engine.sleep()
-            assert not any(layer.numel() for layer in engine.batcher.decoder.contexts.layers)
+            assert not held_bytes(engine.batcher.decoder)
             await engine.wake()
         if shares_weights:
             engine.setup.actor_model.load_state_dict(new.state_dict())

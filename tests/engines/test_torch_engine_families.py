@@ -21,7 +21,9 @@ from tests.engines.test_torch_engine import (
     PROMPTS,
     assert_log_probs_match,
     generate,
+    held_bytes,
     record_batches,
+    record_held_bytes,
     request,
     tokens_of,
     two_turns,
@@ -31,11 +33,6 @@ from tests.engines.test_torch_engine import (
 from tests.support.plain import load_plain, plain_log_probs
 
 HYBRIDS = ["qwen3_5_text", "lfm2"]
-
-
-def held_bytes(decoder):
-    states = [*decoder.context_states.parts.values(), *decoder.own_states.parts.values()]
-    return sum(each.nbytes for each in (*decoder.contexts.layers, *decoder.own.layers, *states))
 
 
 def perturbed(folder):
@@ -74,9 +71,9 @@ def interrupted(engine, requests, new):
 def test_the_budget_counts_the_bytes_that_the_cache_holds(make_engine, name, numbers_per_token, numbers_per_row):
     engine = make_engine(name=name)
     generate(engine, [request(seed=n) for n in range(3)])
-    expected = 4 * ((19 + 3 * 10) * numbers_per_token + (1 + 3) * numbers_per_row)
-    shape = engine.batcher.decoder.shape
-    assert held_bytes(engine.batcher.decoder) == shape.bytes_of(1, 19) + shape.bytes_of(3, 10) == expected
+    decoder = engine.batcher.decoder
+    assert (decoder.shape.bytes_per_token, decoder.shape.state_bytes) == (4 * numbers_per_token, 4 * numbers_per_row)
+    assert held_bytes(decoder) == 4 * (decoder.tree.capacity * 8 * numbers_per_token + (1 + 3) * numbers_per_row)
 
 
 def test_a_model_whose_layers_differ_has_a_shape_without_its_adapter(model_folder, monkeypatch):
@@ -101,7 +98,7 @@ def test_a_hybrid_computes_each_token_once_and_a_reused_row_keeps_no_state(make_
     assert_log_probs_match(plain, requests, in_turn)
 
     decoder = engine.batcher.decoder
-    for part in (*decoder.context_states.parts.values(), *decoder.own_states.parts.values()):
+    for part in decoder.states.parts.values():
         with torch.inference_mode():
             part.fill_(torch.nan)
     assert tokens_of(generate(engine, requests)) == tokens_of(in_turn)
@@ -127,24 +124,21 @@ def test_a_samples_state_matters_to_these_tests(make_engine, model_folder, monke
     ],
     ids=["extended", "one_token_more", "cut_at_the_boundary", "rewritten"],
 )
-def test_a_hybrids_next_turn_reuses_its_state_only_at_the_boundary(make_engine, model_folder, name, edit, new_tokens):
+def test_a_hybrid_goes_on_only_from_the_end_of_a_context_or_a_turn(make_engine, model_folder, name, edit, new_tokens):
     requests, results, prefilled = two_turns(make_engine(name=name), edit)
     assert_log_probs_match(load_plain(model_folder(name)), requests, results)
     contexts = {tuple(each.prompt_ids) for each in requests}
-    assert prefilled == (new_tokens * len(contexts) if new_tokens else sum(map(len, contexts)))
+
+    def after_prompt(ids):
+        return len(ids) - max(len(each) * (ids[: len(each)] == tuple(each)) for each in PROMPTS)
+
+    assert prefilled == (new_tokens * len(contexts) if new_tokens else sum(map(after_prompt, contexts)))
 
 
 def test_a_hybrids_states_and_earlier_turns_stay_within_the_budget(make_engine, model_folder):
-    budget = 16_000  # A state takes 1,440 bytes, and a token 128.
+    budget = 18_000  # A state takes 1,440 bytes, and a token 128.
     engine = make_engine(f"kv_cache_gib={budget / 2**30}", name="qwen3_5_text")
-    decoder, step, held = engine.batcher.decoder, engine.batcher.step, []
-
-    def recording(version):
-        finished = step(version)
-        held.append(held_bytes(decoder) + decoder.earlier.nbytes)
-        return finished
-
-    engine.batcher.step = recording
+    held = record_held_bytes(engine)
     assert_log_probs_match(load_plain(model_folder("qwen3_5_text")), *two_turns(engine)[:2])
     assert 0.8 * budget < max(held) <= budget
 

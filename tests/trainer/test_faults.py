@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from hpo.checkpoint.background_save import BackgroundSave
 from hpo.checkpoint.export import export_checkpoint
 from hpo.config import Config
-from hpo.engines.torch_engine.kv_cache import KVRows
+from hpo.engines.torch_engine.kv_cache import KVPages
 from hpo.errors import CheckpointError, ConfigError, HpoError, OutOfMemory, exit_on_error
 from hpo.models.token_models import PolicyModel
 from hpo.runtime.out_of_memory import on_out_of_memory
@@ -195,14 +195,14 @@ def allocate_too_much(*_, **__):
             [f"{ACTOR}.ppo_epochs=2", f"{ROLLOUT}.log_prob_max_token_len_per_gpu=999"],
             f"Lower {ROLLOUT}.log_prob_max_token_len_per_gpu",
         ),
-        (KVRows, "resize", [], "kv_cache_gib"),
+        (KVPages, "resize", [], "kv_cache_gib"),
         (torch.optim.AdamW, "step", [], "optimizer_offload"),
         (model_worker, "allocate", [], "lora_rank"),
     ],
 )
 def test_running_out_of_memory_names_the_key(job, monkeypatch, owner, name, settings, key):
     real = getattr(owner, name)
-    releases = lambda arguments: arguments[1:] == (0, 0)  # noqa: E731
+    releases = lambda arguments: arguments[1:] == (0,)  # noqa: E731
     monkeypatch.setattr(owner, name, lambda *given: (real if releases(given) else allocate_too_much)(*given))
     with pytest.raises(OutOfMemory, match=key):
         job.run(*settings)

@@ -31,7 +31,9 @@ class Batcher:
     @torch.inference_mode()
     def step(self, version: int) -> list[Sample]:
         """Sample one token for the samples that can start now, or else for the running ones. Return those that end."""
-        admitted = self._admit()
+        if not (admitted := self._admit()):
+            self._requeue(self.decoder.make_room())
+            admitted = [] if self.decoder.samples else self._admit()
         logits = self.decoder.start(admitted) if admitted else self.decoder.advance()
         batch = admitted or self.decoder.samples
         for sample, token, log_prob in zip(batch, *choose_tokens(logits, batch), strict=True):
@@ -55,23 +57,29 @@ class Batcher:
         """Send the running samples back to the head of the queue, to be prefilled with the tokens that they have."""
         running = list(self.decoder.samples)
         self.decoder.remove(running)
-        self.decoder.earlier.shrink_to(0)
-        for sample in running:
-            sample.rebase()
-        self.add([*running, *self._take_waiting()])
+        self.decoder.forget()
+        self._requeue(running)
         if free_memory:
             self.decoder.free_memory()
 
+    def _requeue(self, samples: list[Sample]) -> None:
+        if samples:
+            for sample in samples:
+                sample.rebase()
+            self.add([*samples, *self._take_waiting()])
+
     def _admit(self) -> list[Sample]:
         admitted: list[Sample] = []
-        prefill: dict[bytes | Sample, int] = {}
+        prefills: set[bytes | Sample] = set()
+        prefilled = 0
         while (key := self._next_context()) is not None:
             sample = self._waiting[key][0]
-            together = [*self.decoder.samples, *admitted, sample]
-            prefill[key if self.decoder.shares_prefill else sample] = len(sample.context)
-            if len(together) > self._max_samples or self.decoder.footprint(together) > self.decoder.budget_bytes:
+            if (own := key if self.decoder.shares_prefill else sample) not in prefills:
+                prefills.add(own)
+                prefilled += len(sample.context)
+            if len(self.decoder.samples) + len(admitted) >= self._max_samples:
                 break
-            if len(prefill) > 1 and sum(prefill.values()) > self._max_prefill_tokens:
+            if (len(prefills) > 1 and prefilled > self._max_prefill_tokens) or not self.decoder.admit(sample, admitted):
                 break
             admitted.append(self._waiting[key].popleft())
             if not self._waiting[key]:

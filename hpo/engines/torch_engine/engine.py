@@ -34,9 +34,11 @@ class TorchEngine(Engine):
         self.model = self._copy.model if self._copy else setup.actor_model
         use_small_batch_matmul(self.model)
         self.reproducible = self.model.device.type == "cpu"
-        decoder_class = SharedPrefixDecoder if is_packed(self.model) else PlainDecoder
+        budget = cache_budget(rollout, self.model.device)
         self.batcher = Batcher(
-            decoder_class(self.model, cache_budget(rollout, self.model.device)),
+            SharedPrefixDecoder(self.model, budget, rollout.max_num_seqs, rollout.enable_prefix_caching)
+            if is_packed(self.model)
+            else PlainDecoder(self.model, budget),
             partial(setup.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
             rollout.max_num_seqs,
             rollout.max_num_batched_tokens,

@@ -1,6 +1,5 @@
-"""The torch engine's KV cache, whose rows are written in place."""
+"""The storage of the torch engine's KV cache: its budget, its shape and its pages."""
 
-from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,17 +77,12 @@ class KVShape:
         return rows * (width * self.bytes_per_token + self.state_bytes)
 
 
-class KVRows:
-    """A cache with one row for each owner, which is a prompt or a sample.
+class KVPages:
+    """The keys and values of each page, in a slot of one tensor for each layer."""
 
-    The rows in use are always the first ones, so a decoding step attends over one slice of each layer.
-    """
-
-    def __init__(self, shape: KVShape) -> None:
-        self.shape = shape
-        self.owners: list[Any] = []
-        self.rows, self.width = 0, 0
-        # Each is [parts, rows, heads, width, head size]. A layer's keys and values are two parts of one tensor, which
+    def __init__(self, shape: KVShape, page_tokens: int) -> None:
+        self.shape, self.slots = shape, 0
+        # Each is [parts, slots, heads, tokens, head size]. A layer's keys and values are two parts of one tensor, which
         # halves the number of copies, unless their sizes differ.
         self.layers: list[Tensor] = []
         places = {}
@@ -96,46 +90,34 @@ class KVRows:
             first = len(self.layers)
             sizes = dict.fromkeys((heads.key_size, heads.value_size))
             for size in sizes:
-                empty = 2 // len(sizes), 0, heads.keys, 0, size
+                empty = 2 // len(sizes), 0, heads.keys, page_tokens, size
                 self.layers.append(torch.empty(empty, dtype=shape.dtype, device=shape.device))
             places[layer] = first, len(self.layers) - 1
         self._places = {layer: places[shape.source_of(layer)] for layer, heads in enumerate(shape.layers) if heads}
 
-    def read(self, layer: int, rows: int | None = None, width: int | None = None) -> tuple[Tensor, Tensor]:
-        """Return views of the keys and values that a layer attends to, each [rows, heads, width, head size]."""
+    def read(self, layer: int, slots: slice = slice(None), width: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return views of the keys and values that a layer attends to, each [slots, heads, width, head size]."""
         keys, values = self._places[layer]
-        return self.layers[keys][0, :rows, :, :width], self.layers[values][-1, :rows, :, :width]
+        return self.layers[keys][0, slots, :, :width], self.layers[values][-1, slots, :, :width]
 
-    def write(self, layer: int, rows: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
-        """Store each token's key and value at its row and place, unless they are an earlier layer's."""
+    def write(self, layer: int, slots: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store each token's key and value at its slot and place, unless they are an earlier layer's."""
         if layer in self.shape.stored:
             keys, values = self._places[layer]
-            self.layers[keys][0][rows, :, places] = key
-            self.layers[values][-1][rows, :, places] = value
+            self.layers[keys][0][slots, :, places] = key
+            self.layers[values][-1][slots, :, places] = value
 
-    def resize(self, rows: int, width: int) -> None:
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        for layer in self.layers:
+            layer[:, targets] = layer[:, sources]
+
+    def resize(self, slots: int) -> None:
         """Reallocate the cache and keep what fits. Only one layer at a time is held twice."""
-        if (rows, width) == (self.rows, self.width):
+        if slots == self.slots:
             return
-        kept = (slice(None), slice(min(rows, len(self.owners))), slice(None), slice(min(width, self.width)))
+        kept = min(slots, self.slots)
         for number, old in enumerate(self.layers):
-            # The rows start as zeros, because a masked NaN still spoils the product of weights and values.
-            self.layers[number] = old.new_zeros(old.shape[0], rows, old.shape[2], width, old.shape[4])
-            self.layers[number][kept] = old[kept]
-        self.rows, self.width = rows, width
-
-    def release(self, leaving: Collection[Hashable], longest: int) -> list[tuple[int, int]]:
-        """Drop these owners, and move the last rows into the holes. No row holds more than `longest` tokens.
-
-        Return each hole, with the row that moved into it.
-        """
-        staying = len(self.owners) - len(leaving)
-        holes = [row for row in range(staying) if self.owners[row] in leaving]
-        movers = [row for row in range(staying, len(self.owners)) if self.owners[row] not in leaving]
-        moves = list(zip(holes, movers, strict=True))
-        for hole, mover in moves:
-            self.owners[hole] = self.owners[mover]
-            for layer in self.layers:
-                layer[:, hole, :, :longest] = layer[:, mover, :, :longest]
-        del self.owners[staying:]
-        return moves
+            # The pages start as zeros, because a masked NaN still spoils the product of weights and values.
+            self.layers[number] = old.new_zeros(old.shape[0], slots, *old.shape[2:])
+            self.layers[number][:, :kept] = old[:, :kept]
+        self.slots = slots

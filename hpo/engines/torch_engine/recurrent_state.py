@@ -15,7 +15,7 @@ _TAIL, _STATE = "tail", "state"  # A convolution's last inputs, and the delta ru
 
 
 class StateRows:
-    """The recurrent states of the owners of a `KVRows`, in the same rows. A model with none allocates nothing."""
+    """The recurrent states of the running samples, one in each row. A model with none allocates nothing."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -52,13 +52,6 @@ class StateRows:
     def write(self, row: int, states: Mapping[Part, Tensor]) -> None:
         for name, state in states.items():
             self.part(name, state.shape, state.dtype, state.device)[row] = state
-
-    def copy_from(self, other: "StateRows", sources: Sequence[int], first: int) -> None:
-        """Fill the rows from `first` on with these rows of `other`."""
-        if other.parts:
-            index = upload(sources, next(iter(other.parts.values())).device)
-            for name, part in other.parts.items():
-                self.part(name, part.shape[1:], part.dtype, part.device)[first : first + len(sources)] = part[index]
 
 
 class _InRows:

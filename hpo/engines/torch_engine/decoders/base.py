@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from hpo.engines.sample import Sample
-from hpo.engines.torch_engine.earlier_turns import EarlierTurns
 from hpo.engines.torch_engine.kv_cache import KVShape
 from hpo.models.routing import recording
 
@@ -25,7 +24,6 @@ class Decoder(ABC):
         self.model = model
         self.shape = KVShape.of(model)
         self.budget_bytes = budget_bytes
-        self.earlier = EarlierTurns()
 
     @property
     @abstractmethod
@@ -41,9 +39,20 @@ class Decoder(ABC):
     def footprint(self, samples: Sequence[Sample]) -> int:
         """Return how many bytes of cache these samples need, if all run to their length limits together."""
 
+    def admit(self, sample: Sample, admitted: Sequence[Sample]) -> bool:
+        """Return whether the sample may start, beside the running ones and those that start with it."""
+        return self.footprint([*self.samples, *admitted, sample]) <= self.budget_bytes
+
+    def make_room(self) -> list[Sample]:
+        """Prepare for `advance`. Return the samples that had to leave, and must start again from their tokens."""
+        return []
+
+    def forget(self) -> None:  # noqa: B027
+        """Forget all that is kept for reuse. No sample is running."""
+
     @abstractmethod
     def start(self, samples: Sequence[Sample]) -> Tensor:
-        """Add samples to the running ones. Returns the logits of their first tokens."""
+        """Add the admitted samples to the running ones. Returns the logits of their first tokens."""
 
     @abstractmethod
     def advance(self) -> Tensor:
@@ -54,7 +63,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
-        """Forget running samples, and every context that is neither in use nor the one to keep."""
+        """Forget running samples. `keep_context` is the context of the next sample to start."""
 
     @abstractmethod
     def free_memory(self) -> None:

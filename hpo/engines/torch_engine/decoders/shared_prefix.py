@@ -1,6 +1,7 @@
 """The decoder of the families that have an adapter."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,108 +13,106 @@ from torch import Tensor
 from hpo.attention.interface import hidden_states, packed_attention
 from hpo.attention.packing import Segment, joined
 from hpo.engines.sample import Sample
-from hpo.engines.torch_engine.decode_attention import DecodeAttention
+from hpo.engines.torch_engine.decode_attention import PagedAttention
 from hpo.engines.torch_engine.decoders.base import Decoder, context_key, note_last_experts, want_experts
-from hpo.engines.torch_engine.earlier_turns import Turn
-from hpo.engines.torch_engine.kv_cache import KVRows
+from hpo.engines.torch_engine.kv_cache import KVPages
+from hpo.engines.torch_engine.page_tree import PageTree, Path, Snapshot
 from hpo.engines.torch_engine.recurrent_state import DecodeRecurrence, PrefillRecurrence, StateRows
 from hpo.errors import ConfigError
 from hpo.models.chunked_head import LogitTransform
+from hpo.plan.budgets import PAGE_TOKENS
+from hpo.recurrent.sequences import upload
 
-_FIRST_WIDTH = 64  # A sample's row first holds this many tokens. It doubles when full, so copies are rare.
+
+@dataclass
+class _Context:
+    """A context on which samples are about to start."""
+
+    first: Sample
+    known: int  # How many of its tokens need no prefill.
+    snapshot: Snapshot | None  # From after those tokens. The prefill replaces it with one from after all.
 
 
 class SharedPrefixDecoder(Decoder):
-    """This decoder prefills each context once, and holds its keys and values once for all its samples.
+    """This decoder prefills only what the cache lacks, and holds once the keys and values that samples have in common.
 
-    A recurrent state cannot be shared like that, so each sample starts from a copy of its context's.
+    A sample takes pages as it grows. A recurrent state cannot be shared, so each sample has a copy of its context's.
     """
 
-    def __init__(self, model: Any, budget_bytes: int) -> None:
+    def __init__(self, model: Any, budget_bytes: int, max_samples: int = 256, reuses_prefixes: bool = True) -> None:
         super().__init__(model, budget_bytes)
-        self.contexts, self.own = KVRows(self.shape), KVRows(self.shape)
-        self.context_states, self.own_states = StateRows(), StateRows()
-        self._transform = LogitTransform.of(model)
-        self._lengths: dict[bytes, int] = {}
-        # Each context's last hidden state gives the first logits of its samples, which may start at different times.
-        self._last_states: dict[bytes, Tensor] = {}
-        self._experts: dict[bytes, np.ndarray | None] = {}  # Only the contexts whose samples want them are here.
-        self._spare_bytes = 0  # The running samples leave this much of the budget to earlier turns.
+        self._reuses_prefixes, self._transform = reuses_prefixes, LogitTransform.of(model)
+        # Recurrent states get up to half of the budget. Up to half of that is for running samples.
+        state_bytes = self.shape.state_bytes
+        states = min(max(budget_bytes // 2 // state_bytes, 2), 4 * max_samples) if state_bytes else 0
+        self._most_samples = min(states // 2, max_samples) if states else max_samples
+        self._state_budget, self._page_bytes = states * state_bytes, PAGE_TOKENS * self.shape.bytes_per_token
+        most_pages = (budget_bytes - self._state_budget) // max(self._page_bytes, 1)
+        self.tree = PageTree(PAGE_TOKENS, most_pages, max(states - self._most_samples, 0))
+        self.pages, self.states = KVPages(self.shape, PAGE_TOKENS), StateRows()
+        self._samples: list[Sample] = []  # In the order of their states' rows.
+        self._paths: dict[Sample, Path] = {}  # In the order in which the samples were admitted.
+        self._starting: dict[bytes, _Context] = {}
 
     @property
     def samples(self) -> list[Sample]:
-        return self.own.owners
+        return self._samples
 
     def footprint(self, samples: Sequence[Sample]) -> int:
-        contexts, longest = len(set(map(context_key, samples))), max(len(sample.context) for sample in samples)
-        return self._bytes_of(contexts, longest, len(samples), max(sample.room for sample in samples))
+        pages = sum(-(-(len(sample.context) + sample.room) // self.tree.page_tokens) for sample in samples)
+        return pages * self._page_bytes + self._state_budget
 
-    def _bytes_of(self, contexts: int, longest: int, samples: int, room: int) -> int:
-        return self.shape.bytes_of(contexts, longest) + self.shape.bytes_of(samples, room)
+    def admit(self, sample: Sample, admitted: Sequence[Sample]) -> bool:
+        """Take pages for the sample's context, if that leaves one more for each sample to grow into."""
+        key, ids, others = context_key(sample), sample.context, len(self._paths)
+        if key in self._starting:
+            path = self._paths[self._starting[key].first].copy()
+        else:
+            namespace = sample.request.wants_experts if self._reuses_prefixes else key
+            path = self.tree.match(ids, namespace, needs_states=self.shape.state_bytes > 0)
+        spare = self.tree.spare_pages(path, len(ids) - path.length)
+        if others and (spare <= others or others >= self._most_samples):
+            return False
+        if spare < 0:  # What it would reuse lies in pages that are partly filled, and only full ones fit.
+            self.forget()
+            path = Path(path.namespace, [], 0)
+        self._starting.setdefault(key, _Context(sample, path.length, path.snapshot))
+        self._paths[sample] = path
+        self.tree.hold(path)
+        self.tree.drop_turn(sample.request.episode)
+        return self.tree.extend(path, ids[path.length :])
 
     def start(self, samples: Sequence[Sample]) -> Tensor:
-        keys = list(map(context_key, samples))
-        new = {key: sample.context for key, sample in zip(keys, samples, strict=True) if key not in self._lengths}
-        self._lengths |= {key: len(context) for key, context in new.items()}
-        self._experts |= {
-            key: None for key, s in zip(keys, samples, strict=True) if key in new and s.request.wants_experts
-        }
-        known = self._take_earlier_turns(samples, new)
-        self._reserve([*self.samples, *samples])
+        contexts, self._starting = self._starting, {}
+        new = [context for context in contexts.values() if context.known < len(context.first.context)]
+        first_row, prefilled = len(self._samples), dict.fromkeys(context.first for context in new)
+        self._samples += [*prefilled, *(sample for sample in samples if sample not in prefilled)]
+        self.pages.resize(self.tree.capacity)
+        self.states.resize(max(len(self._samples), self.states.rows))
         if new:
-            self._prefill(new, known)
-        self.own_states.copy_from(self.context_states, self._context_rows(samples), len(self.samples))
-        self.own.owners += samples
-        for key, sample in zip(keys, samples, strict=True):
-            if (experts := self._experts.get(key)) is not None:
-                sample.note_experts(0, experts)
-        return self._head(torch.stack([self._last_states[key] for key in keys]))
+            self._prefill(new, slice(first_row, first_row + len(new)))
+        hidden = {}
+        for row, sample in enumerate(self._samples[first_row:], first_row):
+            snapshot = contexts[context_key(sample)].snapshot
+            assert snapshot is not None and snapshot.hidden is not None
+            hidden[sample] = snapshot.hidden
+            if sample not in prefilled:
+                self.states.write(row, snapshot.states)
+            if snapshot.experts is not None:
+                sample.note_experts(0, snapshot.experts)
+        return self._head(torch.stack([hidden[sample] for sample in samples]))
 
-    def _take_earlier_turns(self, samples: Sequence[Sample], new: Collection[bytes]) -> dict[bytes, tuple[int, Turn]]:
-        """Return the earlier turn that covers most of each new context, and the number of tokens that it covers."""
-        known: dict[bytes, tuple[int, Turn]] = {}
-        for sample in samples:
-            key, turn = context_key(sample), self.earlier.take(sample.request.episode)
-            if turn is None or key not in new or (sample.request.wants_experts and turn.experts is None):
-                continue
-            if (length := turn.covers(sample.context)) > known.get(key, (0,))[0]:
-                known[key] = length, turn
-        return known
-
-    def _reserve(self, samples: Sequence[Sample]) -> None:
-        """Size both caches for these samples. Room to spare is kept while the budget allows it."""
-        contexts, own, room = self.contexts, self.own, max(sample.room for sample in samples)
-        needed = len(self._lengths), max(self._lengths.values()), len(samples), min(room, max(own.width, _FIRST_WIDTH))
-        roomy = tuple(map(max, needed, (contexts.rows, contexts.width, own.rows, own.width)))
-
-        def left_by(sizes: Sequence[int]) -> int:
-            return self.budget_bytes - self._bytes_of(sizes[0], sizes[1], sizes[2], max(sizes[3], room))
-
-        sizes = roomy if left_by(roomy) >= 0 else needed
-        self._spare_bytes = left_by(sizes)
-        self.earlier.shrink_to(self._spare_bytes)
-        changes = [(contexts, self.context_states, sizes[0], sizes[1]), (own, self.own_states, sizes[2], sizes[3])]
-        size = self.shape.bytes_of
-        for cache, states, rows, width in sorted(changes, key=lambda c: size(c[2], c[3]) - size(c[0].rows, c[0].width)):
-            cache.resize(rows, width)  # The one that shrinks goes first.
-            states.resize(rows)
-
-    def _prefill(self, contexts: dict[bytes, np.ndarray], known: dict[bytes, tuple[int, Turn]]) -> None:
-        """Run new contexts through the model. `known` has the earlier turn that starts one, and how much it covers."""
-        device, lengths = self.shape.device, [len(ids) for ids in contexts.values()]
-        own_rows = range(len(self.contexts.owners), len(self.contexts.owners) + len(contexts))
-        state_rows = slice(own_rows.start, own_rows.stop)
-        self.context_states.clear(state_rows)
-        starts = [
-            self._restore(name, row, *known.pop(name)) if name in known else 0
-            for row, name in zip(own_rows, contexts, strict=True)
-        ]
-        rows = joined([np.repeat(own_rows, lengths)], device)
-        places = joined([np.arange(length) for length in lengths], device)
-        is_new = places >= joined([np.repeat(starts, lengths)], device)
-        new_rows, new_places = rows[is_new], places[is_new]
-        new_lengths = np.subtract(lengths, starts).tolist()
-        queries, keys = _end_to_end(new_lengths), _end_to_end(lengths)
+    def _prefill(self, contexts: Sequence[_Context], rows: slice) -> None:
+        """Run the contexts' new tokens through the model. One may read pages that another fills in this same pass."""
+        device, paths = self.shape.device, [self._paths[context.first] for context in contexts]
+        self.states.clear(rows)
+        for row, context in enumerate(contexts, rows.start):
+            self.states.write(row, context.snapshot.states if context.snapshot else {})
+        positions = [np.arange(context.known, path.length) for context, path in zip(contexts, paths, strict=True)]
+        every = list(map(self.tree.places, paths))
+        new = [places[:, own] for places, own in zip(every, positions, strict=True)]
+        (slots, places), (new_slots, new_places) = (upload(np.concatenate(each, 1), device) for each in (every, new))
+        queries, keys = _end_to_end([*map(len, positions)]), _end_to_end([path.length for path in paths])
         attention = packed_attention(list(map(Segment, queries, keys)), device)
 
         def store_and_attend(
@@ -127,30 +126,23 @@ class SharedPrefixDecoder(Decoder):
             sinks: Tensor | None = None,
         ) -> Tensor:
             self._check_heads(layer, key, value)
-            self.contexts.write(layer, new_rows, new_places, key, value)
-            if any(starts):
-                key, value = (part[rows, :, places] for part in self.contexts.read(layer))
+            self.pages.write(layer, new_slots, new_places, key, value)
+            if len(new_slots) < len(slots):
+                key, value = (part[slots, :, places] for part in self.pages.read(layer))
             return attention(query, key, value, scale, window, layer, softcap, sinks)
 
-        ids = joined([*contexts.values()], device)[is_new]
-        recurrence = PrefillRecurrence(self.context_states, state_rows, new_lengths, device)
-        forward = partial(hidden_states, self.model, ids, new_places, store_and_attend, recurrence)
-        hidden, experts = self._with_experts(not self._experts.keys().isdisjoint(contexts), forward)
-        self.contexts.owners += contexts
-        self._last_states.update(zip(contexts, hidden[[span[-1] for span in queries]], strict=True))
-        for name, span in zip(contexts, queries, strict=True):
-            if experts is not None and name in self._experts:
-                before, new = self._experts[name], experts[span.start : span.stop]
-                self._experts[name] = new if before is None else np.concatenate([before, new])
-
-    def _restore(self, name: bytes, row: int, length: int, turn: Turn) -> int:
-        """Start a context's row with the first `length` tokens of an earlier turn, and return that length."""
-        for cache, layer in zip(self.contexts.layers, turn.layers, strict=True):
-            cache[:, row, :, :length] = layer[:, :, :length]
-        self.context_states.write(row, turn.states)
-        if turn.experts is not None and name in self._experts:
-            self._experts[name] = turn.experts[:length]
-        return length
+        ids = joined([context.first.context[context.known :] for context in contexts], device)
+        recurrence = PrefillRecurrence(self.states, rows, [*map(len, positions)], device)
+        forward = partial(hidden_states, self.model, ids, joined(positions, device), store_and_attend, recurrence)
+        hidden, experts = self._with_experts(want_experts([context.first for context in contexts]), forward)
+        last_hidden = hidden[[span[-1] for span in queries]]
+        for number, (context, path, span) in enumerate(zip(contexts, paths, queries, strict=True)):
+            own = None
+            if experts is not None and context.first.request.wants_experts:
+                _store_experts(path, experts[span.start : span.stop])
+                own = _stored_experts(path)
+            context.snapshot = Snapshot(self.states.read(rows.start + number), last_hidden[number], own)
+            self.tree.save(path, context.snapshot)
 
     def _check_heads(self, layer: int, key: Tensor, value: Tensor) -> None:
         stated, (_, count, key_size), value_size = self.shape.layers[layer], key.shape, value.shape[2]
@@ -160,53 +152,76 @@ class SharedPrefixDecoder(Decoder):
                 f"of the {self.model.config.model_type} family's adapter returns {stated}."
             )
 
-    def keep_for_next_turn(self, sample: Sample) -> None:
-        before, fed = len(sample.context), sample.own_length - 1  # Its last token never went through the model.
-        if sample.request.episode is None or (size := self.shape.bytes_of(1, before + fed)) > self._spare_bytes:
-            return
-        self.earlier.shrink_to(self._spare_bytes - size)
-        context_row, own_row = self.contexts.owners.index(context_key(sample)), self.own.owners.index(sample)
-        layers = [
-            torch.cat([context[:, context_row, :, :before], own[:, own_row, :, :fed]], dim=2)
-            for context, own in zip(self.contexts.layers, self.own.layers, strict=True)
-        ]
-        ids = np.append(sample.request.prompt_ids, sample.tokens)[:-1]
-        self.earlier.keep(sample.request.episode, Turn(ids, layers, self.own_states.read(own_row), sample.experts()))
+    def make_room(self) -> list[Sample]:
+        """Give each sample's last token a place. When pages run out, the samples that started last leave."""
+        left: list[Sample] = []
+        for sample in list(self._paths):
+            while sample in self._paths and not self.tree.extend(self._paths[sample], sample.tokens[-1:]):
+                left.insert(0, next(reversed(self._paths)))
+                self._remove(left[:1], keeps_tokens=True)
+        if left and not self._paths:  # It fits alone, but only in full pages.
+            self.forget()
+        return left
 
     def advance(self) -> Tensor:
-        samples = self.samples
-        own_lengths = [sample.own_length for sample in samples]
-        if max(own_lengths) > self.own.width:
-            self.own.resize(self.own.rows, min(2 * self.own.width, max(sample.room for sample in samples)))
-        prompt_lengths = [self._lengths[key] for key in self.contexts.owners]
-        attention = DecodeAttention(self.contexts, self.own, prompt_lengths, self._context_rows(samples), own_lengths)
-        recurrence = DecodeRecurrence(self.own_states, slice(len(samples)))
-        last_tokens = torch.tensor([sample.tokens[-1] for sample in samples], device=self.shape.device)
+        samples, device = self._samples, self.shape.device
+        reads, moves = self.tree.arrange([self._paths[sample] for sample in samples])
+        self.pages.resize(self.tree.capacity)
+        if moves.size:
+            self.pages.move(*upload(moves, device))
+        attention, recurrence = PagedAttention(self.pages, reads), DecodeRecurrence(self.states, slice(len(samples)))
+        last_tokens = upload([sample.tokens[-1] for sample in samples], device)
         forward = partial(hidden_states, self.model, last_tokens, attention.positions, attention, recurrence)
         hidden, experts = self._with_experts(want_experts(samples), forward)
         note_last_experts(samples, experts)
+        for row, sample in enumerate(samples):
+            if experts is not None and sample.request.wants_experts:
+                _store_experts(self._paths[sample], experts[row : row + 1])
         return self._head(hidden)
-
-    def _context_rows(self, samples: Sequence[Sample]) -> list[int]:
-        row_of = {key: row for row, key in enumerate(self.contexts.owners)}
-        return [row_of[context_key(sample)] for sample in samples]
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self._transform.apply_(self.model.get_output_embeddings()(hidden).float())
 
+    def keep_for_next_turn(self, sample: Sample) -> None:
+        if (episode := sample.request.episode) is not None:
+            self.tree.keep_turn(episode, path := self._paths[sample])
+            if self.shape.state_bytes and path.snapshot is None:
+                self.tree.save(path, Snapshot(self.states.read(self._samples.index(sample))))
+
     def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
-        longest = max((sample.own_length for sample in self.samples), default=0)
-        self.own_states.move(self.own.release(set(samples), longest))
-        unused = self._lengths.keys() - set(map(context_key, self.samples)) - {keep_context}
-        self.context_states.move(self.contexts.release(unused, max(self._lengths.values(), default=0)))
-        for key in unused:
-            del self._lengths[key], self._last_states[key]
-            self._experts.pop(key, None)
+        self._remove(samples, keeps_tokens=False)
+
+    def _remove(self, samples: Collection[Sample], keeps_tokens: bool) -> None:
+        for sample in samples:
+            path = self._paths.pop(sample)
+            self.tree.release(path, path.length if keeps_tokens else len(sample.context))
+        rows, staying = self._samples, len(self._paths)
+        holes = [row for row in range(staying) if rows[row] not in self._paths]
+        movers = [row for row in range(staying, len(rows)) if rows[row] in self._paths]
+        self.states.move(moves := list(zip(holes, movers, strict=True)))
+        for hole, mover in moves:
+            rows[hole] = rows[mover]
+        del rows[staying:]
+
+    def forget(self) -> None:
+        self.tree.clear()
 
     def free_memory(self) -> None:
-        for cache, states in ((self.contexts, self.context_states), (self.own, self.own_states)):
-            cache.resize(0, 0)
-            states.resize(0)
+        self.tree.clear(keeps_capacity=False)
+        self.pages.resize(0)
+        self.states.resize(0)
+
+
+def _store_experts(path: Path, experts: np.ndarray) -> None:
+    """Keep the experts of a path's last tokens in their pages, for the contexts that will reuse those."""
+    for page, places in path.spans(path.length - len(experts)):
+        if page.experts is None:
+            page.experts = np.empty((len(page.ids), *experts.shape[1:]), experts.dtype)
+        experts, page.experts[places] = np.split(experts, [places.start - places.stop])
+
+
+def _stored_experts(path: Path) -> np.ndarray:
+    return np.concatenate([page.experts[places] for page, places in path.spans() if page.experts is not None][::-1])
 
 
 def _end_to_end(lengths: Sequence[int]) -> list[range]:
