@@ -1,9 +1,12 @@
 """The controller's time and memory for one step at scale, with a scripted engine and no model.
 
+It includes tokenising the prompts and the observations, and pickling what goes to and from 64 ranks.
+
 python benchmarks/controller.py [--scale 0.1] [key=value ...]
 """
 
 import argparse
+import pickle
 import random
 import resource
 import time
@@ -12,16 +15,21 @@ from contextlib import closing, nullcontext
 from multiprocessing import get_context
 from unittest.mock import Mock
 
+import cloudpickle
 import numpy as np
-from workloads import peak_bytes
+from transformers import AutoTokenizer
+from workloads import MODEL, peak_bytes
 
 from hpo import DataProto
-from hpo.agents import Generation, Prompt, StopReason
+from hpo.agents import Environment, Generation, Step, StopReason, register_agent
 from hpo.agents.choosing import Agents
 from hpo.attention.prefix_tree import PrefixTree
 from hpo.collect.collector import Collector
 from hpo.collect.rollout import Rollout
 from hpo.config import load_config
+from hpo.data.dataset import PromptDataset
+from hpo.data.readers import Record
+from hpo.data.rendering import PromptRenderer
 from hpo.data.sampler import PromptSampler
 from hpo.engines import Engine
 from hpo.parallel.flops import CostModel
@@ -38,6 +46,9 @@ from hpo.workers.model_worker import ModelTraits
 from hpo.workers.role import Role
 
 GROUP = 8
+TURN_TOKENS = 48  # Of each reply and each observation in an episode of several turns.
+TEMPLATE_TOKENS = 32  # The chat template adds no more to a prompt.
+WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was")  # Each is one token.
 COSTS = CostModel(token=2.2e10, head=2.3e9, pair=1.8e6)  # These are about Qwen3-4B's FLOPs.
 
 
@@ -46,10 +57,29 @@ def response_length(seed: int, longest: int) -> int:
     return min(int(longest / 12 * random.Random(seed).lognormvariate(0, 1.05)) + 1, longest)
 
 
+def text_of(tokens: int, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(WORDS, k=tokens))
+
+
+@register_agent("talkative")
+class Talkative(Environment):
+    def reset(self, prompt, seed):
+        self.seed = seed
+
+    def step(self, action):
+        self.seed += 1
+        return Step(text_of(TURN_TOKENS, self.seed), random.random(), False)
+
+
 class Scripted(Engine):
     async def generate(self, request):
-        length = response_length(request.params.seed, request.params.max_tokens)
-        columns = np.full(length, 5), np.full(length, -1, np.float32), np.full(length, self.version, np.int32)
+        seed, most = request.params.seed, request.params.max_tokens
+        length = most if most <= TURN_TOKENS else response_length(seed, most)
+        columns = (
+            np.full(length, 1000 + seed % 1000),
+            np.full(length, -1, np.float32),
+            np.full(length, self.version, np.int32),
+        )
         return Generation(token_ids=columns[0], log_probs=columns[1], versions=columns[2], stop_reason=StopReason.STOP)
 
     async def _nothing(self, *_):
@@ -58,15 +88,19 @@ class Scripted(Engine):
     abort = pause = resume = sleep = wake = load_weights = _nothing
 
 
-def workers(*outputs: str) -> Mock:
-    """This stand-in for 64 ranks answers at once, with a number for each token."""
+def workers(outputs: tuple[str, ...], own_seconds: list[float]) -> Mock:
+    """This stand-in for 64 ranks answers with a number for each token. It notes the time that would be theirs."""
 
     def answer(parts):
         results = []
         for part in parts:
-            values = object_column(np.full(len(row), -1, np.float32) for row in part.non_tensor_batch["response_ids"])
-            report = {"step": {}, "shares": {}, "tokens": 0}
-            results.append(DataProto(non_tensor_batch=dict.fromkeys(outputs, values), meta_info=report))
+            cloudpickle.dumps(part)
+            start, rows = time.perf_counter(), part.non_tensor_batch["response_ids"]
+            columns = {name: object_column(np.full(len(row), -1, np.float32) for row in rows) for name in outputs}
+            result = DataProto(non_tensor_batch=columns, meta_info={"step": {}, "shares": {}, "tokens": 0})
+            pickled = cloudpickle.dumps(result)
+            own_seconds.append(time.perf_counter() - start)
+            results.append(pickle.loads(pickled))
         return results
 
     calls = dict.fromkeys(("update", "compute_log_prob", "compute_ref_log_prob", "compute_values"), answer)
@@ -74,7 +108,9 @@ def workers(*outputs: str) -> Mock:
     return Mock(world_size=64, **facts, **calls)
 
 
-class Tokenizer:
+class Decoder:
+    """The reward's stand-in for a tokenizer. Real decoding is the reward's cost, and runs beside generation."""
+
     def decode(self, ids, **_):
         return "a" * len(ids)
 
@@ -83,28 +119,39 @@ def own_peak() -> int:
     return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def one_step(samples: int, prompt: int, response: int, overrides: list[str]) -> str:
+def one_step(samples: int, prompt: int, response: int, overrides: list[str], turns: int = 1, model: str = MODEL) -> str:
     groups = max(samples // GROUP, 1)
     sizes = [f"data.train_batch_size={groups}", f"actor_rollout_ref.rollout.n={GROUP}", "trainer.device=cpu"]
     sizes += [f"data.max_prompt_length={prompt}", f"data.max_response_length={response}"]
     sizes.append(f"actor_rollout_ref.actor.ppo_max_token_len_per_gpu={2 * (prompt + response)}")
-    config, before = load_config([*sizes, "algorithm.adv_estimator=grpo", *overrides]), own_peak()
-    data = [Prompt(np.full(prompt, row), {"data_source": "none"}, f"row {row}") for row in range(groups)]
-    scorer = Scorer(NaiveRewardManager(Tokenizer(), compute_score=lambda **_: random.random()), config.reward_model, 0)
+    if turns > 1:
+        agent = ["agent.name=talkative", f"agent.max_turn_tokens={TURN_TOKENS}"]
+        sizes += [f"actor_rollout_ref.rollout.{each}" for each in (*agent, f"multi_turn.max_assistant_turns={turns}")]
+    config, tokenizer = (
+        load_config([*sizes, "algorithm.adv_estimator=grpo", *overrides]),
+        AutoTokenizer.from_pretrained(model),
+    )
+    rows = ({"prompt": text_of(prompt - TEMPLATE_TOKENS, row), "data_source": "none"} for row in range(groups))
+    data = PromptDataset([Record("a row", fields) for fields in rows], tokenizer, config.data)
+    renderer, before = PromptRenderer(tokenizer, config.data), own_peak()
+    scorer = Scorer(NaiveRewardManager(Decoder(), compute_score=lambda **_: random.random()), config.reward_model, 0)
     wanted = {
         ("log_probs", "entropy"): True,
         ("ref_log_prob",): config.needs_reference,
         ("values",): config.needs_critic,
     }
-    roles = [Role(workers(*outputs), response) if is_needed else None for outputs, is_needed in wanted.items()]
+    of_workers: list[float] = []
+    roles = [Role(workers(outputs, of_workers), response) if is_on else None for outputs, is_on in wanted.items()]
     learner = Learner(config, resolve_passes(config, resolve_layout(config)), 1, *roles, Advantages(config))
-    with closing(Rollout(config, Scripted(None), Agents(config, None), scorer, frozenset())) as rollout:
+    with closing(Rollout(config, Scripted(None), Agents(config, tokenizer), scorer, frozenset(), renderer)) as rollout:
         collector = Collector(config, data, PromptSampler(groups, groups, 1, False, 0), rollout)
         metrics = Trainer(config, rollout, collector, learner, None, Mock(), Mock(), lambda _: nullcontext()).fit()
     tokens = groups * (prompt + GROUP * metrics["response_length/mean"])
+    seconds = metrics["timing_s/total"] - sum(of_workers)
     return (
-        f"{groups * GROUP:,} samples, prompts of {prompt:,}, responses of up to {metrics['response_length/max']:,.0f}: "
-        f"{tokens / 1e6:.2f} M real tokens, {metrics['timing_s/total']:.2f} s, {(own_peak() - before) / 1e6:,.0f} MB"
+        f"{groups * GROUP:,} samples of {metrics['episode/turns/mean']:.0f} turns, prompts of {prompt:,}, "
+        f"responses of up to {metrics['response_length/max']:,.0f}: "
+        f"{tokens / 1e6:.2f} M real tokens, {seconds:.2f} s, {(own_peak() - before) / 1e6:,.0f} MB"
     )
 
 
@@ -125,11 +172,12 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1, help="of the numbers of samples")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args()
-    cases = [(1024, 512, 64_000), (10_240, 512, 64_000), (256, 65_536, 4096), (2560, 65_536, 4096)]
+    cases = [(1024, 512, 64_000, 1), (10_240, 512, 64_000, 1), (256, 65_536, 4096, 1), (1024, 512, 4096, 30)]
     # Each measurement gets a new process, so that its peak memory is its own.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        for samples, *lengths in cases:
+        for samples, *lengths, turns in cases:
             print(
-                fresh.submit(one_step, int(samples * options.scale), *lengths, options.overrides).result(), flush=True
+                fresh.submit(one_step, int(samples * options.scale), *lengths, options.overrides, turns).result(),
+                flush=True,
             )
     print(planning(int(8192 * options.scale), 256))

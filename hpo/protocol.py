@@ -30,7 +30,8 @@ def object_column(values: Iterable[Any]) -> np.ndarray:
 
 def pad_rows(rows: Iterable[Any], value: float = 0, left: bool = False) -> torch.Tensor:
     """Pad a ragged column into a matrix as wide as its longest row."""
-    tensors = [torch.as_tensor(row) for row in rows]
+    # torch warns of an array that is read-only, as a broadcast one is.
+    tensors = [torch.as_tensor(np.require(row, None, "W") if isinstance(row, np.ndarray) else row) for row in rows]
     side = "left" if left else "right"
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
 

@@ -39,10 +39,12 @@ def test_a_random_model_learns_to_repeat_a_word_and_the_script_fails_if_it_does_
         main(["--toy", "actor_rollout_ref.actor.optim.lr=0", "trainer.total_training_steps=3"])
 
 
-def test_the_controller_runs_a_step_without_a_model():
+def test_the_controller_runs_a_step_without_a_model(model_folder):
     script = load("controller.py")
-    for estimator in ("grpo", "gae"):
-        assert script["one_step"](16, 50, 200, [f"algorithm.adv_estimator={estimator}"]).startswith("16 samples")
+    for estimator, turns in (("grpo", 1), ("gae", 3)):
+        settings = [f"algorithm.adv_estimator={estimator}", "data.truncation=left"]
+        line = script["one_step"](16, 50, 2000, settings, turns, str(model_folder()))
+        assert line.startswith(f"16 samples of {turns} turns")
     assert script["planning"](64, 4).startswith("Planning 64")
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpo.agents.chat_log import Message
+from hpo.agents.chat_text import ChatText
 from hpo.agents.episode import Episode
 from hpo.agents.escaping import Escaping
 from hpo.attention.prefix_tree import shared_start
@@ -107,7 +108,11 @@ class Chat:
         allowed = {allowed_tokens} if isinstance(allowed_tokens, str) else set(allowed_tokens)
         self._escaping = Escaping(self._renderer.control_tokens, episode.prompt.messages, self._log.replies, allowed)
         self._opening = self._renderer.render(episode.prompt.messages, episode.prompt.tools)
+        self._chat_text = ChatText(self._render, self._renderer.renders_messages_apart)
         self._replies: list[_Reply] = []
+        self._encoded: dict[
+            tuple[str, str], np.ndarray
+        ] = {}  # Each rewritten context repeats the earlier observations.
         self._text, self._ids = "", np.empty(0, np.int64)  # The last turn's context, as text and as ids.
 
     def add(self, role: str, content: str) -> None:
@@ -116,7 +121,8 @@ class Chat:
     async def reply(self, prefill: str = "", **changes: Any) -> str:
         """Sample, append and return the assistant's next message. It starts with `prefill`, which is not trained."""
         self._episode.check_limits()
-        text = self._render(self.messages, prefill)
+        text = self._chat_text.of(self.messages)
+        text += _missing_part(prefill, text)
         ids, observed = self._extended(text) or self._anew(text, prefill)
         generation = await self._episode.generate(ids, observed, **changes)
         said, ending = reply_and_ending(self._episode, generation)
@@ -129,7 +135,7 @@ class Chat:
         self._log.record(self.messages, ending, len(self._episode.trajectory.turns))
         return prefill + said
 
-    def _render(self, messages: list[Message], prefill: str) -> str:
+    def _render(self, messages: list[Message], prefill: str = "") -> str:
         if self._renderer.escapes_control_tokens:
             messages = self._escaping.applied_to(messages)
         text = self._renderer.render(messages, self._tools)
@@ -177,7 +183,9 @@ class Chat:
 
     def _after(self, ending: str, rest: str) -> np.ndarray:
         """Return the ids of the text after a reply, leaving out the end token if the model has already sampled it."""
-        return _encode(self._episode, rest.removeprefix(ending), ending)
+        if (ending, rest) not in self._encoded:
+            self._encoded[ending, rest] = _encode(self._episode, rest.removeprefix(ending), ending)
+        return self._encoded[ending, rest]
 
     def _rewritten(self, text: str) -> np.ndarray:
         """Return the ids of a new row. Replies that the template has left unchanged keep their sampled ids."""
@@ -203,6 +211,8 @@ class Chat:
 
 def _missing_part(prefill: str, text: str) -> str:
     """Return the part of `prefill` that `text` does not already end with. Some templates add <think> themselves."""
+    if not prefill:
+        return ""
     end = text.rstrip()
     tag_ends = [found.end() for found in re.finditer(r"[>\]]", prefill)]
     for length in (len(prefill.rstrip()), *reversed(tag_ends)):

@@ -36,7 +36,7 @@ class Row:
 
     @property
     def trained(self) -> np.ndarray:
-        return self.sampled | self.trains_observations
+        return np.ones_like(self.sampled) if self.trains_observations else self.sampled
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
@@ -50,6 +50,8 @@ class Row:
         self.sampled = np.concatenate([self.sampled, np.zeros(gap, np.bool_), np.ones(length, np.bool_)])
         self.log_probs = np.concatenate([self.log_probs, np.zeros(gap), generation.log_probs], dtype=np.float32)
         self.versions = np.concatenate([self.versions, np.full(gap, -1), generation.versions], dtype=np.int32)
+        if len(self.versions) and self.versions.min() == self.versions.max():  # Then one number stands for all.
+            self.versions = np.broadcast_to(self.versions[0], len(self.versions))
         if generation.experts is not None:
             # Earlier tokens keep the experts with which their turn was sampled. The copy lets the repeated ones go.
             self.experts += (generation.experts[sum(map(len, self.experts)) : len(self) - 1].copy(),)

@@ -1,12 +1,15 @@
 """The training batch, from the collector to the loss."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, Self, overload
 
 import numpy as np
 
 from hpo.errors import HpoError
 from hpo.protocol import DataProto
+
+_BLOCK_TOKENS = 1 << 17  # A few arrays of this length fit in a core's cache.
 
 
 class MissingColumn(HpoError, AttributeError):
@@ -95,6 +98,15 @@ class Batch(DataProto):
     def trained_values(self, column: str) -> np.ndarray:
         """Return a per-token column's values at all trained tokens, end to end."""
         return joined(self.column(column))[joined(self.response_mask)]
+
+    def trained_blocks(self, *columns: str) -> Iterator[list[np.ndarray]]:
+        """Yield `trained_values` of these columns a few rows at a time, so that no copy of a whole column is made."""
+        masks, ragged = self.response_mask, [self.column(name) for name in columns]
+        numbers = np.cumsum([*map(len, masks)]) // _BLOCK_TOKENS
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(numbers)) + 1, len(masks)]):
+            mask = joined(masks[start:stop])
+            index = slice(None) if mask.all() else mask
+            yield [joined(rows[start:stop])[index] for rows in ragged]
 
     def _rows(self, tensor_index: Any, array_index: Any) -> "Batch":
         return Batch.of(super()._rows(tensor_index, array_index))

@@ -38,6 +38,15 @@ class Episodes:
         """Return each episode's sum, in float64."""
         return torch.stack([own.sum(dtype=torch.float64) for own in flat.split(self.lengths.tolist())])
 
+    def totals(self, rows: np.ndarray) -> Tensor:
+        """Return each episode's sum of a per-token column, in float64."""
+        sums = [np.count_nonzero(row) if row.dtype == np.bool_ else row.sum(dtype=np.float64) for row in rows]
+        return torch.from_numpy(np.add.reduceat(np.array(sums, np.float64), self._first_rows))
+
+    def of_rows(self, of_episodes: np.ndarray) -> np.ndarray:
+        """Return an array in which every row has its episode's value."""
+        return of_episodes.repeat(np.diff(self._first_rows, append=len(self._row_lengths)))
+
     def spread(self, of_episodes: Tensor) -> Tensor:
         """Return a flat tensor in which every token has its episode's value."""
         return torch.from_numpy(of_episodes.detach().numpy().repeat(self.lengths.numpy()))

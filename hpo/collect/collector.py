@@ -3,9 +3,10 @@
 Each arrow points at what is waited for.
 
     training thread      event loop                                    elsewhere
-    collect() ─────────► _wave() ──► a task for each group ─┬─► episode ──► the engine
-      │                  starts up to `max_staleness`       │      └──────► its environment's or tool's thread
-      │                  batches beyond this one            └─► the group's rewards, on a thread
+    collect() ─────────► _wave() ──► a task for each group ─┬─► its prompt, tokenised on a thread
+      │                  starts up to `max_staleness`       ├─► episode ──► the engine
+      │                  batches beyond this one            │      └──────► its environment's or tool's thread
+      │                                                     └─► the group's rewards, on a thread
       └─► rewards and filters that need the whole wave, on the training thread itself
 
 A group's task wakes `_wave` when it ends. Groups that were started ahead go on after `collect` returns, but generate
@@ -25,6 +26,7 @@ from typing import Any
 
 from hpo.batch.groups import Group, Sample
 from hpo.collect.group_filters import GroupFilter
+from hpo.collect.prompt_loader import PromptLoader
 from hpo.collect.rollout import Rollout
 from hpo.config.schema import Config
 from hpo.data.dataset import PromptDataset
@@ -74,6 +76,7 @@ class Collector:
         self._run_ahead = 0
         # Starting a replacement the moment a reward rejects a group lets timing decide what the engine batches.
         timing_is_free = config.async_training.max_staleness > 0 or not rollout.engine.reproducible
+        self._prompts = PromptLoader(dataset, all_at_once=not timing_is_free)
         judged_at_once = {rollout.scorer.scope, *(each.scope for each in self._replacing)} == {"group"}
         self._refills_at_once = timing_is_free and judged_at_once
         self._started: deque[tuple[Draw, asyncio.Task[Group]]] = deque()
@@ -134,7 +137,7 @@ class Collector:
             draw = self._to_restart.popleft() if self._to_restart else self._sampler.draw()
             if draw is None:
                 break
-            task = asyncio.create_task(self._rollout.play(draw.number, self._dataset[draw.row]))
+            task = asyncio.create_task(self._rollout.play(draw.number, self._prompts.load(draw.row)))
             # When the engine fails, all do. The first error ends the run, and asyncio need not print the others.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._started.append((draw, task))

@@ -3,19 +3,22 @@
 import asyncio
 import math
 import time
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from hpo.agents import Agent, Episode, Limits, Trajectory
+from hpo.agents.agent import SingleTurnAgent
 from hpo.agents.choosing import Agents
 from hpo.agents.playing import play
 from hpo.background import BackgroundLoop
 from hpo.batch.experts import share_in_group
 from hpo.batch.groups import Group, Sample
+from hpo.collect.places import Places
 from hpo.config.schema import Config
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
@@ -30,6 +33,7 @@ Result = TypeVar("Result")
 _LEAST_PATIENCE_SECONDS = 5  # A busy event loop is not a blocked one.
 _STOP_CHECK_SECONDS = 0.2
 _PROBE_TOKENS = 8
+_LEAST_CONCURRENCY = 1024
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Rollout:
         self._shares_devices = not config.engine_has_own_pool
         self._samples_may_pause = config.async_training.partial_rollout
         self._generating: set[asyncio.Future[Any]] = set()
+        self._places = Places(rollout.agent.max_concurrency or _default_concurrency(config))
         self._probe: Future[Sample] | None = None
         self._is_paused = False
         # The engine's weights and their version.
@@ -82,17 +87,13 @@ class Rollout:
         )
         self._validation = _SamplingSettings("val", changed, own.n)
 
-    async def play(self, draw: int, prompt: Prompt, validation_scorer: Scorer | None = None) -> Group:
+    async def play(
+        self, draw: int, prompt: Prompt | Awaitable[Prompt], validation_scorer: Scorer | None = None
+    ) -> Group:
         """Play a group of episodes, and score it if the manager takes single groups. `draw` seeds their sampling."""
         sampling = self._validation if validation_scorer else self._training
-        uid, agent, n = f"{sampling.name}-{draw}", self._agents.for_row(prompt.fields), sampling.n
-        settings = [sampling.params] * n + [replace(sampling.params, temperature=0)] * sampling.baseline
-        shared = (self._limits, self._renderer, draw, sampling is self._validation)
-        episodes = [
-            Episode(prompt, self.engine, each, uid, number, *shared, sampling.wants_experts and number < n)
-            for number, each in enumerate(settings)
-        ]
-        generating = asyncio.gather(*(self._play_one(agent, episode) for episode in episodes))
+        uid, n = f"{sampling.name}-{draw}", sampling.n
+        generating = asyncio.create_task(self._play_group(uid, draw, prompt, sampling))
         self._generating.add(generating)
         generating.add_done_callback(self._generating.discard)
         samples = await generating
@@ -100,6 +101,21 @@ class Rollout:
         group = Group(uid, samples[:n], samples[n] if sampling.baseline else None, time.perf_counter())
         await (validation_scorer or self.scorer).score_if_group_scope(group)
         return group
+
+    async def _play_group(
+        self, uid: str, draw: int, loading: Prompt | Awaitable[Prompt], sampling: _SamplingSettings
+    ) -> list[Sample]:
+        prompt = loading if isinstance(loading, Prompt) else await loading
+        agent, n = self._agents.for_row(prompt.fields), sampling.n
+        settings = [sampling.params] * n + [replace(sampling.params, temperature=0)] * sampling.baseline
+        shared = (self._limits, self._renderer, draw, sampling is self._validation)
+        # A group starts whole, since its episodes may wait for each other. A lone request holds nothing while it waits.
+        async with nullcontext() if type(agent) is SingleTurnAgent else self._places.taken(len(settings)):
+            episodes = [
+                Episode(prompt, self.engine, each, uid, number, *shared, sampling.wants_experts and number < n)
+                for number, each in enumerate(settings)
+            ]
+            return await asyncio.gather(*(self._play_one(agent, episode) for episode in episodes))
 
     async def _play_one(self, agent: Agent, episode: Episode) -> Sample:
         played = await play(agent, episode, self._config.agent.timeout)
@@ -206,6 +222,12 @@ class Rollout:
                 self._loop.run(self.engine.close())
         finally:
             self._loop.close()
+
+
+def _default_concurrency(config: Config) -> int:
+    """Return enough episodes to fill the engines while half of them are in their environments."""
+    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    return max(_LEAST_CONCURRENCY, 2 * rollout.max_num_seqs * trainer.nnodes * (trainer.n_gpus_per_node or 8))
 
 
 def _limits(config: Config) -> Limits:

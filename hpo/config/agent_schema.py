@@ -19,6 +19,9 @@ class AgentConfig(Section):
     escape_control_tokens: bool = key(True, "Keep a control token's spelling in an observation as text")
     agent_loop_config_path: str | None = off(None, "write an hpo.agents.Agent, and name its file in agent.path")
     num_workers: int = hint(8, "all episodes run in the controller")
+    max_concurrency: int | None = key(
+        None, "An agent's episodes under way at once. Null is 1,024, or twice what the engines hold", at_least=1
+    )
 
 
 @dataclass

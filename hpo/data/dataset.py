@@ -120,8 +120,18 @@ class PromptDataset:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Prompt:
-        record, config = self.records[index], self._config
-        (ids,) = self._renderer.encode([record])
+        return self.prompts([index])[0]
+
+    def prompts(self, indices: Sequence[int]) -> list[Prompt]:
+        """Return these rows' prompts. The tokenizer takes a batch on several cores."""
+        prompts: list[Prompt] = []
+        for start in range(0, len(indices), _ENCODE_BATCH):
+            records = [self.records[index] for index in indices[start : start + _ENCODE_BATCH]]
+            prompts += map(self._prompt, records, self._renderer.encode(records))
+        return prompts
+
+    def _prompt(self, record: Record, ids: np.ndarray) -> Prompt:
+        config = self._config
         if len(ids) > config.max_prompt_length and config.truncation == "error":
             raise self._too_long(record, len(ids))  # The load-time upper bound underestimated this row.
         fields = copy.deepcopy(record.fields)  # A reward manager's changes must not reach the next epoch.

@@ -1,5 +1,6 @@
 """From a row's prompt to token ids."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -24,6 +25,8 @@ from hpo.errors import ConfigError, DataError
 AgentTools = Callable[[Mapping[str, Any]], Sequence[Schema]]  # Maps a row's columns to its agent's tool schemas.
 _CHARACTERS_A_TOKEN = 8  # More than most text has, so text that fits is seldom tokenised twice.
 _CUT_TOKENS = 64  # An upper bound on the tokens gained by cutting a text inside a word or a control token.
+# What a template can use to look beyond a message's neighbours: state, filters over the chat, and counts from its end.
+_LOOKS_FAR = re.compile(r"namespace|revindex|reverse|attr\(|map\(|messages\s*\[[^\]]*-\s*([2-9]|\d\d)|length\W*-|::")
 _ANY_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}, "required": []}},
@@ -122,6 +125,12 @@ class PromptRenderer:
             return self._apply(question, tools=[_ANY_TOOL]) != self._apply(question)
         except Exception:  # A template is a program. If it refuses real messages too, their error says why.
             return True
+
+    @cached_property
+    def renders_messages_apart(self) -> bool:
+        """Return whether the template's text for a message seems to depend only on the opening and its neighbours."""
+        template = self._config.apply_chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
+        return isinstance(template, str) and not _LOOKS_FAR.search(template)
 
     def tools_of(self, fields: Mapping[str, Any]) -> list[Schema]:
         """Return the tool schemas for a row's prompt: its agent's, and those in the row's own tools column."""

@@ -1,5 +1,6 @@
 """The one training loop. Every algorithm and recipe runs it; they differ only in the parts that they give it."""
 
+import gc
 import logging
 import signal
 import time
@@ -27,6 +28,8 @@ from hpo.trainer.validation import Validator
 from hpo.workers.actor import ActorWeights
 
 logger = logging.getLogger(__name__)
+
+_MANY_SAMPLES = 512
 
 
 class _WholeStep(NamedTuple):
@@ -59,7 +62,7 @@ class Trainer:
 
     def fit(self, logged: Metrics | None = None) -> Metrics:
         """Train to the last step, and return its metrics. `logged` are those of the step that the run resumes from."""
-        with self._saving_on_stop(), self.watching():
+        with self._saving_on_stop(), self.watching(), _start_up_objects_frozen(self.config):
             if self.step == 0 and self.validator and self.config.trainer.val_before_train:
                 self.report.metrics(0, self.validator.validate(0, self.report))
             elif self.validator and logged and self._is_due(self.config.trainer.test_freq, "testing", logged):
@@ -170,3 +173,17 @@ class Trainer:
             self.report.metrics(self.step, metrics)
         self.state.wait()
         logger.log(level, f"Step {self.step} is saved in {self.state.checkpoints.path(self.step)}.")
+
+
+@contextmanager
+def _start_up_objects_frozen(config: Config) -> Iterator[None]:
+    """Keep the garbage collector off what exists so far. A large step would have it scan all of torch many times."""
+    if config.data.train_batch_size * config.actor_rollout_ref.rollout.n < _MANY_SAMPLES:
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

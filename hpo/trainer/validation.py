@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from hpo.batch.groups import Group, Sample, all_samples
+from hpo.collect.prompt_loader import PromptLoader
 from hpo.collect.rollout import Rollout
 from hpo.config.schema import Config
 from hpo.data.dataset import PromptDataset
@@ -20,6 +21,7 @@ class Validator:
 
     def __init__(self, config: Config, dataset: PromptDataset, rollout: Rollout, scorer: Scorer) -> None:
         self._dataset, self._rollout, self._scorer = dataset, rollout, scorer
+        self._prompts = PromptLoader(dataset, all_at_once=rollout.engine.reproducible)
         self._n = config.actor_rollout_ref.rollout.val_kwargs.n
         self._batch_size = config.data.val_batch_size or len(dataset)
         self._reward_config, self._is_greedy = config.reward_model, config.validation_is_greedy
@@ -50,7 +52,7 @@ class Validator:
         finished = list(earlier)
 
         async def play(row: int) -> Group:
-            group = await self._rollout.play(row, self._dataset[row], self._scorer)
+            group = await self._rollout.play(row, self._prompts.load(row), self._scorer)
             finished.append(group)
             if any(sample.error for sample in group.samples):
                 self._check_errors(finished)  # A reward that always hangs must not be waited for on every row.

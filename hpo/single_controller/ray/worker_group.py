@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import groupby
 from typing import Any
 
 import ray
@@ -12,6 +13,8 @@ from hpo.single_controller.base.worker_group import GroupFuture, WorkerGroup
 from hpo.single_controller.ray.host import hosted_worker
 from hpo.single_controller.ray.processes import Processes, RemoteResult
 from hpo.single_controller.ray.resource_pool import RayResourcePool
+
+_INLINE_BYTES = 100_000  # Ray sends smaller arguments inside the call.
 
 
 class RayClassWithInitArgs:
@@ -87,14 +90,21 @@ class RayWorkerGroup(WorkerGroup):
         return self._processes.results(calls)
 
     def _submit(self, rank: int, method_name: str, call: Call, aside: bool = False) -> RemoteResult:
+        return self._send(rank, method_name, _pickled(call), aside)
+
+    def _send(self, rank: int, method_name: str, arguments: Any, aside: bool = False) -> RemoteResult:
         if not self._is_running:
             raise RuntimeError(f"This group of {self.worker_class.__name__}s has been shut down")
-        call = call.map(lambda value: ray.get(value) if isinstance(value, ray.ObjectRef) else value)
-        arguments = ray.cloudpickle.dumps((call.args, call.kwargs))
         return self._processes.submit(rank, "call", self._name, method_name, arguments, aside=aside)
 
     def _start(self, method_name: str, calls: list[Call], collect: Collect) -> RayFuture:
-        started = [self._submit(rank, method_name, call) for rank, call in enumerate(calls)]
+        """Ranks that get the very same arguments share one copy in the object store, which a node fetches once."""
+        started = []
+        for _, alike in groupby(enumerate(calls), lambda each: [*map(id, each[1].values())]):
+            ranks, (call, *others) = zip(*alike, strict=True)
+            pickled = _pickled(call)
+            arguments = ray.put(pickled) if others and len(pickled) > _INLINE_BYTES else pickled
+            started += [self._send(rank, method_name, arguments) for rank in ranks]
         return RayFuture(self._processes, started, collect)
 
     def shutdown(self) -> None:
@@ -104,3 +114,8 @@ class RayWorkerGroup(WorkerGroup):
             self._processes.kill()
         else:
             self._processes.notify("remove", self._name)
+
+
+def _pickled(call: Call) -> bytes:
+    call = call.map(lambda value: ray.get(value) if isinstance(value, ray.ObjectRef) else value)
+    return ray.cloudpickle.dumps((call.args, call.kwargs))

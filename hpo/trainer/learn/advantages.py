@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from hpo.batch.batch import Batch
 from hpo.batch.episodes import Episodes
 from hpo.config.schema import Config
 from hpo.errors import HpoError
+from hpo.protocol import object_column
 from hpo.trainer.learn.estimator_views import OneLine, Padded, view_for
 
 
@@ -36,28 +38,32 @@ class Advantages:
     def add_to(self, batch: Batch) -> dict[str, float]:
         """Add token_level_rewards, advantages and returns to the batch. Returns the KL penalty's metrics."""
         episodes, metrics = Episodes(batch), {}
-        rewards, mask = episodes.flat(Batch.token_level_scores), episodes.flat(Batch.response_mask)
+        rewards, masks = batch.token_level_scores, batch.response_mask
         if self._config.use_kl_in_reward:
             kl, coefficient = self.kl(episodes), self.kl_controller.value
-            mean_kl = (episodes.sums(kl) / episodes.sums(mask).clamp(min=1)).mean().item()
-            rewards = rewards - coefficient * kl
+            mean_kl = (episodes.sums(kl) / episodes.totals(masks).clamp(min=1)).mean().item()
+            rewards = episodes.to_rows(episodes.flat(Batch.token_level_scores) - coefficient * kl)
             self.kl_controller.update(mean_kl, len(episodes.lengths))
             metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": coefficient}
-        batch.token_level_rewards = episodes.to_rows(rewards)
+        batch.token_level_rewards = rewards
         if self._compares_samples:
             # A sample whose siblings all failed has nothing to be better than. Its raw score is no advantage.
-            sizes = Counter(uids := episodes.first(Batch.uid))
-            rewards = rewards * episodes.spread(torch.tensor([sizes[uid] > 1 for uid in uids]))
+            sizes, pairs = Counter(episodes.first(Batch.uid)), zip(batch.uid, rewards, strict=True)
+            rewards = object_column(row if sizes[uid] > 1 else np.zeros_like(row) for uid, row in pairs)
         view = view_for(self._estimator, episodes)
         if self._traits.sees_gaps:
             view.leave_gaps()
-        arguments = {"token_level_rewards": view.of(rewards), "response_mask": (seen_mask := view.of(mask).long())}
-        results = self._estimate(batch, view, arguments)
+        seen_mask = view.of_rows(masks).long()
+        results = self._estimate(
+            batch, view, {"token_level_rewards": view.of_rows(rewards), "response_mask": seen_mask}
+        )
         for column, values in zip((Batch.advantages, Batch.returns), results, strict=True):
             if values.shape != seen_mask.shape or not values[seen_mask.bool()].isfinite().all():
                 shape = tuple(seen_mask.shape)
                 raise HpoError(f"The {column} from {self._config.adv_estimator} must be finite, in the shape {shape}.")
-            batch.add(column, episodes.to_rows(torch.where(mask, view.flat(values, seen_mask), 0)))
+        advantages, returns = results
+        batch.advantages = view.to_rows(advantages, seen_mask, masks)
+        batch.returns = batch.advantages if returns is advantages else view.to_rows(returns, seen_mask, masks)
         return metrics
 
     def _estimate(self, batch: Batch, view: Padded, arguments: dict[str, Any]) -> Estimate:
@@ -65,8 +71,8 @@ class Advantages:
         episodes, parameters = view.episodes, inspect.signature(self._estimator).parameters
 
         def seen(column: str) -> Tensor:
-            is_per_token = batch.column(column).dtype == object
-            return view.of(episodes.flat(column)) if is_per_token else torch.from_numpy(episodes.first(column)).float()
+            rows = batch.column(column)
+            return view.of_rows(rows) if rows.dtype == object else torch.from_numpy(episodes.first(column)).float()
 
         arguments = arguments | {"index": episodes.first(Batch.uid), "config": self._config}
         if self._traits.needs_greedy_baseline:

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hpo.batch.batch import joined
 from hpo.batch.episodes import Episodes
-from hpo.protocol import pad_rows
+from hpo.protocol import object_column, pad_rows
 
 
 class Padded:
@@ -28,6 +30,14 @@ class Padded:
 
     def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
         return self._remove_gaps(seen[torch.arange(seen.shape[1]) < self._lengths[:, None]]).float()
+
+    def of_rows(self, rows: np.ndarray) -> Tensor:
+        """Return the view of a per-token column."""
+        return self.of(torch.from_numpy(joined(rows)))
+
+    def to_rows(self, seen: Tensor, seen_mask: Tensor, masks: np.ndarray) -> np.ndarray:
+        """Return an estimator's result as a per-token column, with 0 where `masks` is false."""
+        return self.episodes.to_rows(torch.where(torch.from_numpy(joined(masks)), self.flat(seen, seen_mask), 0))
 
     def _add_gaps(self, flat: Tensor) -> Tensor:
         if self._places is None:
@@ -60,6 +70,16 @@ class Totals(Padded):
 
     def flat(self, seen: Tensor, seen_mask: Tensor) -> Tensor:
         return self.episodes.spread((seen / seen_mask.clamp(min=1))[:, 0].float())
+
+    def of_rows(self, rows: np.ndarray) -> Tensor:
+        return self.episodes.totals(rows)[:, None]
+
+    def to_rows(self, seen: Tensor, seen_mask: Tensor, masks: np.ndarray) -> np.ndarray:
+        values = self.episodes.of_rows((seen / seen_mask.clamp(min=1))[:, 0].float().detach().numpy())
+        return object_column(
+            np.broadcast_to(value, len(mask)) if mask.all() else np.where(mask, value, np.float32(0))
+            for mask, value in zip(masks, values, strict=True)
+        )
 
 
 def view_for(estimator: Callable[..., Any], episodes: Episodes) -> Padded:

@@ -1,7 +1,8 @@
 """The metrics of a training step, under verl's names."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -24,13 +25,29 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - start
 
 
+class _Summary:
+    """Statistics of values that come a block at a time."""
+
+    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+        self.count, self._total, self.max, self.min = 0, 0.0, -math.inf, math.inf
+        for block in filter(len, blocks):
+            self.count, self._total = self.count + len(block), self._total + float(block.sum(dtype=np.float64))
+            self.max, self.min = float(np.maximum(self.max, block.max())), float(np.minimum(self.min, block.min()))
+
+    @classmethod
+    def of(cls, batch: Batch, column: str) -> "_Summary":
+        return cls(values for (values,) in batch.trained_blocks(column))
+
+    @property
+    def mean(self) -> float:
+        return self._total / self.count if self.count else math.nan
+
+    def named(self, name: str) -> Metrics:
+        return {f"{name}/mean": self.mean, f"{name}/max": self.max, f"{name}/min": self.min}
+
+
 def _spread(name: str, values: Any) -> Metrics:
-    values = np.asarray(values)
-    return {
-        f"{name}/mean": float(values.mean(dtype=np.float64)),
-        f"{name}/max": float(values.max()),
-        f"{name}/min": float(values.min()),
-    }
+    return _Summary([np.asarray(values, np.float64)]).named(name)
 
 
 def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics:
@@ -58,28 +75,29 @@ def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics
 
 def batch_metrics(batch: Batch, version: int) -> Metrics:
     """Return the statistics of the batch's columns. `version` is that of the weights which are about to be updated."""
-    returns, versions = batch.trained_values(Batch.returns), batch.trained_values(Batch.versions)
-    ages, episodes = version - versions[versions >= 0], Episodes(batch)
+    ages = _Summary(version - each[each >= 0] for (each,) in batch.trained_blocks(Batch.versions))
+    advantages = _Summary.of(batch, Batch.advantages)
+    returns = advantages if batch.returns is batch.advantages else _Summary.of(batch, Batch.returns)
     metrics = {
-        **_spread("critic/rewards", episodes.sums(episodes.flat(Batch.token_level_rewards)).numpy()),
-        **_spread("critic/advantages", batch.trained_values(Batch.advantages)),
-        **_spread("critic/returns", returns),
-        "rollout/staleness_max": int(ages.max()),
-        "rollout/staleness_mean": float(ages.mean()),
+        **_spread("critic/rewards", Episodes(batch).totals(batch.token_level_rewards).numpy()),
+        **advantages.named("critic/advantages"),
+        **returns.named("critic/returns"),
+        "rollout/staleness_max": int(ages.max),
+        "rollout/staleness_mean": ages.mean,
     }
     if batch.has(Batch.ref_log_prob):
-        metrics["rollout/ref_log_prob"] = float(batch.trained_values(Batch.ref_log_prob).mean(dtype=np.float64))
+        metrics["rollout/ref_log_prob"] = _Summary.of(batch, Batch.ref_log_prob).mean
     if batch.has(Batch.values):
-        values = batch.trained_values(Batch.values)
-        metrics |= _spread("critic/values", values)
-        metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
+        values, targets = batch.trained_values(Batch.values), batch.trained_values(Batch.returns)
+        metrics |= _Summary([values]).named("critic/values")
+        metrics["critic/vf_explained_var"] = float(1 - (targets - values).var() / (targets.var() + 1e-5))
     return metrics
 
 
 def policy_metrics(rows: Batch, version: int, excess: float = 0.0) -> Metrics:
     """Return the policy's metrics, from the trainer's `log_probs` and `entropy` under the weights of `version`."""
-    metrics = {"actor/entropy": float(rows.trained_values(Batch.entropy).mean(dtype=np.float64))}
-    metrics["rollout/old_log_prob"] = float(rows.trained_values(Batch.log_probs).mean(dtype=np.float64))
+    metrics = {"actor/entropy": _Summary.of(rows, Batch.entropy).mean}
+    metrics["rollout/old_log_prob"] = _Summary.of(rows, Batch.log_probs).mean
     return metrics | engine_gap_metrics(rows, version, excess)
 
 
@@ -88,13 +106,13 @@ def engine_gap_metrics(rows: Batch, version: int, excess: float = 0.0) -> Metric
 
     An engine's log-prob that is above the trainer's by no more than `excess` counts as equal.
     """
-    current = rows.trained_values(Batch.versions) == version
-    if not current.any():
+    blocks = rows.trained_blocks(Batch.versions, Batch.rollout_log_probs, Batch.log_probs)
+    above = ((engine - trainer)[versions == version] for versions, engine, trainer in blocks)
+    gap = _Summary(np.abs(each - each.clip(0, excess) if excess else each) for each in above)
+    if not gap.count:
         return {}
-    above = (rows.trained_values(Batch.rollout_log_probs) - rows.trained_values(Batch.log_probs))[current]
-    gap = np.abs(above - above.clip(0, excess))
     return {
-        "rollout/logprob_diff_max": float(gap.max()),
-        "rollout/logprob_diff_mean": float(gap.mean()),
-        "rollout/logprob_diff_tokens": len(gap),
+        "rollout/logprob_diff_max": gap.max,
+        "rollout/logprob_diff_mean": gap.mean,
+        "rollout/logprob_diff_tokens": gap.count,
     }
