@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hpo.families.adapter import FAMILIES
+from hpo.models.cpu_matmul import add_matmul_, matmul
 from hpo.plan.budgets import head_chunk
 
 
@@ -73,7 +74,7 @@ def _chunks(tokens: int, chunk: int) -> Iterator[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, transform: LogitTransform) -> Tensor:
-    return transform.apply_((hidden @ weight.T).to(_precise(hidden.dtype)))
+    return transform.apply_(matmul(hidden, weight.T).to(_precise(hidden.dtype)))
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -117,10 +118,8 @@ class _ChunkedHead(torch.autograd.Function):
                 factor = (log_softmax + entropy[rows, None]).mul_(scale).add_(factor)
             grad = log_softmax.exp_().mul_(factor).scatter_add_(-1, labels[rows, None], by_log_prob[rows])
             grad = (grad if ctx.transform == _IDENTITY else grad.mul_(slope)).to(hidden.dtype)
-            grad_hidden[rows] = grad @ weight
-            if grad_weight is not None and grad_weight.dtype == grad.dtype:
-                grad_weight.addmm_(grad.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[rows]
+            grad_hidden[rows] = matmul(grad, weight)
+            if grad_weight is not None:
+                add_matmul_(grad_weight, grad.T, hidden[rows])
             del log_softmax, slope, factor, grad  # Free these before the next chunk is computed.
         return grad_hidden, None if grad_weight is None else grad_weight.to(stored_weight.dtype), *[None] * 4

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hpo.families.adapter import FAMILIES, Family
+from hpo.models.wrapping import wrap_forward
 
 
 def keep_float32_modules(model: Any) -> None:
@@ -34,7 +35,7 @@ def cast_weights_in_forward(model: nn.Module, dtype: torch.dtype, device: torch.
     """
     for part in model.modules():
         if any(weight.dtype == torch.float32 for weight in part.parameters(recurse=False)):
-            part.forward = partial(_with_cast_weights, part, part.forward, dtype, device.type)
+            wrap_forward(part, _with_cast_weights, dtype, device.type)
 
 
 def _with_cast_weights(

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -83,7 +84,7 @@ def _mixing_by_convention(config: Any) -> _Mixing:
 
 
 @cache
-def peak_flop_rate(device: torch.device, dtype: torch.dtype) -> float:
+def peak_flop_rate(device: torch.device, dtype: torch.dtype, matmul: Callable[..., torch.Tensor] = torch.mm) -> float:
     """Return the data sheet's FLOP/s for a known GPU, and otherwise the best rate of a few timed matmuls."""
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -95,6 +96,6 @@ def peak_flop_rate(device: torch.device, dtype: torch.dtype) -> float:
     seconds = []
     for _ in range(5):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        matmul(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)

@@ -9,7 +9,15 @@ from hpo.config.schema import Config
 from hpo.config.worker_schema import DTYPES
 from hpo.families.model_config import local_model_config
 from hpo.families.size import ModelSize
-from hpo.plan.budgets import CPU_CACHE_GIB, ENGINE_CONTEXT_GIB, ENGINE_GRAPHS_GIB, GIB
+from hpo.plan.budgets import (
+    CACHE_GROWTH,
+    CPU_CACHE_GIB,
+    ENGINE_CONTEXT_GIB,
+    ENGINE_GRAPHS_GIB,
+    GIB,
+    MOST_PACKED_BYTES,
+    PAGE_TOKENS,
+)
 from hpo.plan.layout import Layout, Pool
 from hpo.plan.passes import Passes
 from hpo.plan.precision import stored_dtype
@@ -116,8 +124,10 @@ def _generation(config: Config, layout: Layout, size: ModelSize, idle: float) ->
     prefill = min(prompts, max(rollout.max_num_batched_tokens, prompt)) * sum(size.kept_by_a_layer()) * width
     stored = BYTES[stored_dtype(config, layout, "actor")]
     parts["the engine's weights"] = 0 if is_at_hand and width == stored else weights
+    parts["packed weights"] = weights * (not on_gpu and weights <= MOST_PACKED_BYTES)
     parts["activations"] = max(prefill, samples * size.vocabulary * BYTES_A_LOGIT)
-    cache = min((prompts + samples * (config.longest_row - prompt)) * a_token + (groups + samples) * a_state, budget)
+    pages = groups * math.ceil(prompt / PAGE_TOKENS) + samples * math.ceil((config.longest_row - prompt) / PAGE_TOKENS)
+    cache = min(CACHE_GROWTH * pages * PAGE_TOKENS * a_token + (groups + samples) * a_state, budget)
     whole_cache = Phase("Generation", parts | {"KV cache": cache})
     if budget < math.inf:
         return whole_cache

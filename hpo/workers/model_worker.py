@@ -17,6 +17,8 @@ from hpo.config.schema import Config
 from hpo.config.worker_schema import FSDPConfig
 from hpo.errors import ConfigError
 from hpo.families.model_config import split_obstacle
+from hpo.models.compiling import compile_layers
+from hpo.models.cpu_matmul import use_fastest_matmul
 from hpo.models.loading import is_packed, load_model_config, own_device
 from hpo.models.mixed_precision import cast_weights_in_forward, keep_float32_modules
 from hpo.models.row_routing import RecordRows, ReplayRows
@@ -111,6 +113,10 @@ class ModelWorker(Worker, ABC):
     def is_sharded(self) -> bool:
         return self.world_size > 1
 
+    @property
+    def is_compiled(self) -> bool:
+        return getattr(role_spec(self._role).settings(self.config), "use_torch_compile", False)
+
     def _load(self, precision: FSDPConfig) -> TokenModel:
         names = stored_dtype(self.config, self.layout, self._role), self.layout.compute_dtype(precision)
         stored, computed = (getattr(torch, name) for name in names)
@@ -122,6 +128,8 @@ class ModelWorker(Worker, ABC):
         loader = SlicedLoader(self.rank, self.world_size)
         module = self._build(loader, stored, computed)
         keep_float32_modules(module.model)
+        if self.device.type == "cpu":
+            use_fastest_matmul(module.model)
         self._origin, sources = loader.origin, loader.sources(module)
         if mesh is not None:
             shard(module, precision, mesh, self.device)
@@ -130,6 +138,8 @@ class ModelWorker(Worker, ABC):
             if computed != stored:
                 cast_weights_in_forward(module.model.base_model, computed, self.device)
         fill(module, sources)
+        if self.is_compiled:
+            compile_layers(module.model)
         return module
 
     def _running(self, data: DataProto) -> AbstractContextManager[None]:

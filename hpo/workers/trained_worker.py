@@ -19,6 +19,7 @@ from hpo.checkpoint.training_state import TrainingState
 from hpo.config.schema import Config
 from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
 from hpo.errors import CheckpointError, HpoError
+from hpo.models.cpu_matmul import matmul
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
 from hpo.models.optimizer import build_optimizer
 from hpo.models.token_models import Rows
@@ -55,7 +56,7 @@ class TrainedWorker(ModelWorker):
             keep_freed_memory()
         if model.enable_gradient_checkpointing:
             enable_gradient_checkpointing(self.module.model)
-        else:
+        elif not self.is_compiled:  # The compiler decides for itself what to recompute.
             recompute_norms(self.module.model)
         trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
         self.parameters, seed = list(trained.values()), derive_seed(config.trainer.seed, "rounding", self.role)
@@ -144,7 +145,7 @@ class TrainedWorker(ModelWorker):
 
     @register(Dispatch.ONE_TO_ALL)
     def peak_flop_rate(self) -> float:
-        return peak_flop_rate(self.device, self.module.compute_dtype)
+        return peak_flop_rate(self.device, self.module.compute_dtype, matmul)
 
     @register(Dispatch.ONE_TO_ALL)
     def start_save(self, folder: Path, contents: list[str]) -> None:

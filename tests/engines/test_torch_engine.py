@@ -11,9 +11,11 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hpo.engines import GenerationRequest, SamplingParams, StopReason
+from hpo.engines.sample import Sample
 from hpo.engines.torch_engine import decode_attention, small_batch_matmul
 from hpo.engines.torch_engine.sampling import gumbel_max, truncate
 from hpo.errors import EngineError
+from hpo.models import cpu_matmul
 from tests.support import tiny
 from tests.support.plain import load_plain, needs_gpu, plain_log_probs, relative_error
 from tests.support.trees import distinct_prefixes
@@ -113,7 +115,8 @@ def test_large_scores_are_not_rounded_to_bfloat16(device):
 
 @pytest.mark.skipif(not small_batch_matmul.IS_AVAILABLE, reason="needs MKL on x86")
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias):
+def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: False)
     linear = torch.nn.Linear(24, 40, bias=bias)
     small_batch_matmul.use_small_batch_matmul(linear)
     for mode, tokens, is_thin in [
@@ -318,3 +321,27 @@ def test_truncation_keeps_what_transformers_keeps(top_k, top_p):
     logits = 2 * torch.randn(5, 3000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     want = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k if top_k > 0 else 3000)(None, logits))
     assert (truncate(logits.softmax(-1), top_k, top_p) > 0).equal(want.isfinite())
+
+
+@pytest.mark.skipif(not small_batch_matmul.IS_AVAILABLE, reason="needs MKL on x86")
+@pytest.mark.parametrize("onednn", [False, True])
+def test_packed_weights_give_the_same_and_follow_an_update(make_engine, model_folder, monkeypatch, onednn):
+    monkeypatch.setattr(cpu_matmul, "LEAST_WEIGHTS", 8)
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: onednn)
+    engine, plain = make_engine(name="qwen2"), load_plain(model_folder("qwen2"))
+    requests = [request(max_tokens=3 + 2 * n, seed=n) for n in range(18)]
+    for version in (1, 2):
+        assert_log_probs_match(plain, requests, generate(engine, requests))
+        assert all(linear._packed for linear in engine._linears)
+        for parameter in plain.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        asyncio.run(engine.load_weights([dict(plain.named_parameters())], version))
+
+
+@pytest.mark.parametrize(("name", "fused"), [("llama", 5), ("gemma2", 0)])
+def test_only_norms_that_are_llamas_are_fused(make_engine, name, fused):
+    batcher = make_engine(name=name).batcher
+    batcher.add([Sample(request())])
+    with torch.profiler.profile(acc_events=True) as profile:
+        batcher.step(0)
+    assert sum(event.name == "aten::rms_norm" for event in profile.events()) == fused

@@ -205,8 +205,8 @@ def test_the_engines_share(on_gpus):
     assert "the engine's weights 15.0, KV cache 2.0" in described(f"{ROLLOUT}.kv_cache_gib=2")
     assert "Each GPU of actor_rollout_ref.rollout needs about 16.8" in described(f"{ROLLOUT}.enable_resource_pool=true")
     assert "more than the engine leaves" in described(f"{ROLLOUT}.gpu_memory_utilization=1")
-    # 32 prompts and 256 responses of 512 tokens, at 128 KiB a token.
-    assert "KV cache 18.0" in described(f"{ROLLOUT}.name=torch")
+    # 32 prompts and 256 responses of 512 tokens, at 128 KiB a token, and a quarter more for the cache's last growth.
+    assert "KV cache 22.5" in described(f"{ROLLOUT}.name=torch")
 
 
 def test_a_sleeping_engine_is_counted_and_one_that_cannot_sleep_in_full(on_gpus):

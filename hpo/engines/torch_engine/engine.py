@@ -11,6 +11,7 @@ from hpo.engines.engine import Engine, EngineSetup, Generation, GenerationReques
 from hpo.engines.sample import Sample
 from hpo.engines.torch_engine.batcher import Batcher
 from hpo.engines.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
+from hpo.engines.torch_engine.fused_norms import fuse_norms
 from hpo.engines.torch_engine.kv_cache import cache_budget
 from hpo.engines.torch_engine.small_batch_matmul import use_small_batch_matmul
 from hpo.engines.torch_engine.weight_copy import WeightCopy
@@ -32,7 +33,8 @@ class TorchEngine(Engine):
         rollout = setup.config.actor_rollout_ref.rollout
         self._copy = _own_copy(setup)
         self.model = self._copy.model if self._copy else setup.actor_model
-        use_small_batch_matmul(self.model)
+        self._linears = use_small_batch_matmul(self.model, packs=True)
+        fuse_norms(self.model)
         self.reproducible = self.model.device.type == "cpu"
         budget = cache_budget(rollout, self.model.device)
         self.batcher = Batcher(
@@ -93,6 +95,7 @@ class TorchEngine(Engine):
         self._paused = True
         if self._driver:
             await asyncio.wait([self._driver])
+        self._drop_packed_weights()  # Training needs their room.
 
     async def resume(self) -> None:
         self._paused = False
@@ -105,12 +108,14 @@ class TorchEngine(Engine):
                     self._copy.load(buckets)
             self._update_batcher()
             self.batcher.forget_cache()
+            self._drop_packed_weights()
             self.version = version
 
     async def sleep(self) -> None:
         async with self._batcher_lock:
             self._update_batcher()
             self.batcher.forget_cache(free_memory=True)
+            self._drop_packed_weights()
             if self._copy:
                 self._copy.release()
 
@@ -121,6 +126,10 @@ class TorchEngine(Engine):
         await self.pause()
         await self.abort()
         self._thread.shutdown()
+
+    def _drop_packed_weights(self) -> None:
+        for linear in self._linears:
+            linear.forget()
 
     def _start_driver(self) -> None:
         # The task starts on the event loop's next turn, so it sees every request that was made on this turn.
