@@ -8,7 +8,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from workloads import PROMPTS, SAMPLES, WORKLOADS, read_options, report
+from workloads import WORKLOADS, read_options, report
 
 NAMES = {
     "seconds": "timing_s/step",
@@ -42,11 +42,11 @@ def main() -> None:
             (data := Path(folder, "prompts.json")).write_text(json.dumps([{"prompt": text} for text in work.texts()]))
             settings |= {
                 "data.train_files": data,
-                "data.train_batch_size": PROMPTS,
+                "data.train_batch_size": work.prompts,
                 "data.apply_chat_template": False,
-                "data.max_prompt_length": work.prompt,
+                "data.max_prompt_length": work.system + work.prompt,
                 "data.max_response_length": work.response,
-                "actor_rollout_ref.rollout.n": SAMPLES,
+                "actor_rollout_ref.rollout.n": work.samples,
                 "actor_rollout_ref.rollout.ignore_eos": True,
                 "algorithm.adv_estimator": "grpo",
                 "custom_reward_function.path": f"'{__file__}'",

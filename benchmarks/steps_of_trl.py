@@ -12,7 +12,7 @@ import yaml
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import PROMPTS, SAMPLES, TARGET_REWARD, WORKLOADS, read_options, report
+from workloads import SAMPLES, TARGET_REWARD, WORKLOADS, read_options, report
 
 from hpo.data.generated import generated_rows
 from hpo.rewards.scorers.numbers import last_number_score
@@ -43,7 +43,7 @@ class Steps(TrainerCallback):
 def main() -> None:
     options = read_options(__doc__)
     if work := WORKLOADS.get(options.workload):
-        rows, samples = [{"prompt": text, "label": ""} for text in work.texts()], PROMPTS * SAMPLES
+        rows, samples = [{"prompt": text, "label": ""} for text in work.texts()], work.prompts * work.samples
         # Each way to generate ignores one of these.
         never_ends = {
             "eos_token_id": -1,
@@ -55,7 +55,12 @@ def main() -> None:
         rows, samples = [{"prompt": row["prompt"], "label": row["reward_model"]["ground_truth"]} for row in sums], 32
         settings = {"max_completion_length": 12, "learning_rate": 1e-5, "lr_scheduler_type": "constant"}
         settings["weight_decay"] = 0.01
-    settings |= {"num_generations": SAMPLES, "max_steps": options.steps, "seed": options.seed, "use_cpu": True}
+    settings |= {
+        "num_generations": work.samples if work else SAMPLES,
+        "max_steps": options.steps,
+        "seed": options.seed,
+        "use_cpu": True,
+    }
     settings |= {"bf16": False, "model_init_kwargs": {"dtype": "float32"}, "per_device_train_batch_size": 8}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     settings |= {name: yaml.safe_load(value) for name, value in (each.split("=", 1) for each in options.settings)}

@@ -1,9 +1,10 @@
-"""hpo beside TRL's GRPOTrainer on the same work, on CPU in fp32. With --untuned, 30 minutes on two cores.
+"""hpo beside TRL's GRPOTrainer on the same work, on CPU. One round takes about 30 minutes on two cores.
 
 pip install '.[benchmarks]'
-python benchmarks/versus_trl.py [balanced long-prompt long-response defaults quickstart] [--untuned]
+python benchmarks/versus_trl.py [PART ...] [--rounds 2] [--untuned]
 
-Each run is a process of its own, and the second of its two steps is timed.
+The libraries take turns, and hpo runs first and last. Each run is a process of its own, and takes two steps. A
+library's figure is its fastest step.
 """
 
 import argparse
@@ -13,19 +14,24 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
-from workloads import MODEL, PROMPTS, RESULT, SAMPLES, TARGET_REWARD, WORKLOADS, Workload, peak_bytes
+from workloads import MODEL, RESULT, TARGET_REWARD, WORKLOADS, Workload, peak_bytes
 
 HPO_SETTINGS = [
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
     "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1100",
 ]
+HPO_TUNED = {"long-response": ["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=560"]}
+HPO_BF16 = ["actor_rollout_ref.actor.fsdp_config.dtype=bf16"]
 TRL_UNTUNED = ["gradient_checkpointing=false", "per_device_train_batch_size=16"]
 _CONTINUOUS = [
     "use_transformers_continuous_batching=true",
@@ -36,6 +42,8 @@ TRL_TUNED = {
     "balanced": ["per_device_train_batch_size=4"],
     "long-prompt": ["per_device_train_batch_size=2", *_CONTINUOUS],
     "long-response": ["per_device_train_batch_size=2"],
+    "system-prompt": ["per_device_train_batch_size=2", *_CONTINUOUS],
+    "bf16": ["per_device_train_batch_size=16", "bf16=true"],
     "quickstart": ["per_device_train_batch_size=16"],
 }
 
@@ -45,8 +53,12 @@ class Run:
     steps: list[dict[str, float]]
     peak_bytes: int
 
+    @property
+    def seconds(self) -> float:
+        return min(step["seconds"] for step in self.steps)
+
     def __str__(self) -> str:
-        total, generation = self.steps[-1]["seconds"], self.steps[-1]["generation"]
+        total, generation = min((step["seconds"], step["generation"]) for step in self.steps)
         phases = f"generation {generation:.1f}, update {total - generation:.1f}"
         return f"{total:.1f} s ({phases}), {self.peak_bytes / 1e9:.1f} GB"
 
@@ -81,30 +93,40 @@ def least_flops(work: Workload) -> float:
     from hpo.parallel.flops import CostModel
 
     costs = CostModel.of(load_skeleton(ModelConfig(path=MODEL), torch.float32))
-    return 4 / 3 * PROMPTS * (costs.of_prompt(work.prompt) + SAMPLES * costs.of_response(work.prompt, work.response))
+    context = work.system + work.prompt
+    of_group = costs.of_prompt(context) + work.samples * costs.of_response(context, work.response)
+    return 4 / 3 * (work.prompts * of_group - (work.prompts - 1) * costs.of_prompt(work.system))
 
 
-def matmul_rate() -> float:
+def matmul_rate(dtype: str) -> float:
+    """Return the FLOP/s of torch's fastest product here, for 1,024 tokens and a weight of the model's MLP."""
     import torch
 
-    from hpo.parallel.flops import peak_flop_rate
+    from hpo.models.cpu_matmul import onednn_linear
 
-    return max(peak_flop_rate.__wrapped__(torch.device("cpu"), torch.float32) for _ in range(5))
+    inputs, weight = (torch.randn(rows, 576, dtype=getattr(torch, dtype)) for rows in (1024, 1536))
+    products = [torch.nn.functional.linear, *[onednn_linear] * torch.backends.mkldnn.is_available()]
+    seconds = min(min(timeit.repeat(partial(each, inputs, weight), number=5, repeat=10)) for each in products)
+    return 5 * 2 * len(inputs) * weight.numel() / seconds
 
 
-def compare_steps(name: str, untuned: bool) -> None:
-    workload = "balanced" if name == "defaults" else name
+def compare_steps(name: str, untuned: bool, rounds: int = 1) -> None:
+    workload, dtype = name if name in WORKLOADS else "balanced", "bfloat16" if name == "bf16" else "float32"
     work = WORKLOADS[workload]
-    before, ours = matmul_rate(), run("hpo", workload, HPO_SETTINGS * (name != "defaults"))
-    rate = max(before, matmul_rate())  # It is timed before and after the run, since a shared host's speed drifts.
-    floor = least_flops(work) / rate
-    print(f"\n{name}: {PROMPTS} prompts x {SAMPLES} samples, {work.prompt} + {work.response} tokens")
-    print(f"  hpo: {ours}")
-    print(f"    The floor at {rate / 1e9:.0f} GFLOP/s is {floor:.1f} s, or {floor / ours.steps[-1]['seconds']:.0%}")
+    own = [*HPO_SETTINGS, *HPO_TUNED.get(name, ()), *HPO_BF16 * (name == "bf16")] * (name != "defaults")
     rivals = [[]] if name == "defaults" else [[TRL_UNTUNED[0], *TRL_TUNED[name]], *[TRL_UNTUNED] * untuned]
-    for settings in rivals:
-        theirs = run("trl", workload, settings)
-        speed, memory = theirs.steps[-1]["seconds"] / ours.steps[-1]["seconds"], ours.peak_bytes / theirs.peak_bytes
+    rate, our_runs, their_runs = matmul_rate(dtype), [run("hpo", workload, own)], []
+    for _ in range(rounds):
+        their_runs.append([run("trl", workload, settings) for settings in rivals])
+        our_runs.append(run("hpo", workload, own))
+        rate = max(rate, matmul_rate(dtype))
+    ours, floor = min(our_runs, key=attrgetter("seconds")), least_flops(work) / rate
+    print(f"\n{name}: {work.prompts} prompts x {work.samples} samples, {work.system + work.prompt} + {work.response}")
+    print(f"  hpo: {ours}. Its runs took {', '.join(f'{each.seconds:.1f}' for each in our_runs)} s")
+    print(f"    The floor at {rate / 1e9:.0f} GFLOP/s is {floor:.1f} s, or {floor / ours.seconds:.0%}")
+    for settings, runs in zip(rivals, zip(*their_runs, strict=True), strict=True):
+        theirs = min(runs, key=attrgetter("seconds"))
+        speed, memory = theirs.seconds / ours.seconds, ours.peak_bytes / theirs.peak_bytes
         print(f"  TRL: {theirs}. hpo is {speed:.2f} x as fast, in {memory:.2f} of the memory")
         print(f"    with {', '.join(settings) or 'its defaults'}", flush=True)
 
@@ -119,9 +141,10 @@ def compare_learning() -> None:
 
 
 if __name__ == "__main__":
-    everything = [*WORKLOADS, "defaults", "quickstart"]
+    everything = [*WORKLOADS, "bf16", "defaults", "quickstart"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=everything)
+    parser.add_argument("--rounds", type=int, default=1, help="the number of TRL's runs")
     parser.add_argument(
         "--untuned", action="store_true", help="also time TRL with one micro-batch and plain generation"
     )
@@ -130,4 +153,4 @@ if __name__ == "__main__":
         parser.error(f"no such part: {', '.join(unknown)}")
     print(*(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")), sep=", ")
     for part in options.parts:
-        compare_learning() if part == "quickstart" else compare_steps(part, options.untuned)
+        compare_learning() if part == "quickstart" else compare_steps(part, options.untuned, options.rounds)

@@ -17,14 +17,23 @@ RESULT = "RESULT "
 class Workload:
     prompt: int
     response: int
+    system: int = 0  # The tokens of a system prompt, which comes before each prompt.
+    prompts: int = PROMPTS
+    samples: int = SAMPLES
 
     def texts(self) -> list[str]:
         """The model has a token for each digit."""
         digits = random.Random(0)
-        return ["".join(digits.choices("0123456789", k=self.prompt)) for _ in range(PROMPTS)]
+        system = digits.choices("0123456789", k=self.system)
+        return ["".join(system + digits.choices("0123456789", k=self.prompt)) for _ in range(self.prompts)]
 
 
-WORKLOADS = {"balanced": Workload(64, 64), "long-prompt": Workload(512, 32), "long-response": Workload(32, 256)}
+WORKLOADS = {
+    "balanced": Workload(64, 64),
+    "long-prompt": Workload(512, 32),
+    "long-response": Workload(32, 256),
+    "system-prompt": Workload(32, 32, system=512, prompts=8, samples=4),
+}
 
 
 def read_options(description: str) -> argparse.Namespace:

@@ -59,7 +59,9 @@ class CpuFlash(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, call: Call, scoring: Scoring
     ) -> tuple[Tensor, ...]:
         operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return self._run(operator, call, scoring, grad, q, k, v, output, lse, first=1)
+        # In bfloat16 this operator is ten times as slow, even on a CPU that has instructions for that type.
+        tensors = (each.to(lse.dtype) for each in (grad, q, k, v, output, lse))
+        return self._run(operator, call, scoring, *tensors, first=1)
 
     def _run(self, operator: Any, call: Call, scoring: Scoring, *tensors: Tensor, first: int = 0) -> tuple[Tensor, ...]:
         q, k = tensors[first : first + 2]

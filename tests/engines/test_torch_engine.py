@@ -11,7 +11,6 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hpo.engines import GenerationRequest, SamplingParams, StopReason
-from hpo.engines.sample import Sample
 from hpo.engines.torch_engine import decode_attention, small_batch_matmul
 from hpo.engines.torch_engine.sampling import gumbel_max, truncate
 from hpo.errors import EngineError
@@ -336,12 +335,3 @@ def test_packed_weights_give_the_same_and_follow_an_update(make_engine, model_fo
         for parameter in plain.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
         asyncio.run(engine.load_weights([dict(plain.named_parameters())], version))
-
-
-@pytest.mark.parametrize(("name", "fused"), [("llama", 5), ("gemma2", 0)])
-def test_only_norms_that_are_llamas_are_fused(make_engine, name, fused):
-    batcher = make_engine(name=name).batcher
-    batcher.add([Sample(request())])
-    with torch.profiler.profile(acc_events=True) as profile:
-        batcher.step(0)
-    assert sum(event.name == "aten::rms_norm" for event in profile.events()) == fused

@@ -11,7 +11,6 @@ from hpo.engines.engine import Engine, EngineSetup, Generation, GenerationReques
 from hpo.engines.sample import Sample
 from hpo.engines.torch_engine.batcher import Batcher
 from hpo.engines.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
-from hpo.engines.torch_engine.fused_norms import fuse_norms
 from hpo.engines.torch_engine.kv_cache import cache_budget
 from hpo.engines.torch_engine.small_batch_matmul import use_small_batch_matmul
 from hpo.engines.torch_engine.weight_copy import WeightCopy
@@ -34,7 +33,6 @@ class TorchEngine(Engine):
         self._copy = _own_copy(setup)
         self.model = self._copy.model if self._copy else setup.actor_model
         self._linears = use_small_batch_matmul(self.model, packs=True)
-        fuse_norms(self.model)
         self.reproducible = self.model.device.type == "cpu"
         budget = cache_budget(rollout, self.model.device)
         self.batcher = Batcher(
