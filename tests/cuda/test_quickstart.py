@@ -27,5 +27,6 @@ def test_the_quickstart_takes_steps_in_bf16_with_the_fused_kernel_and_a_shared_p
     assert calls.keys() == {("forward", torch.bfloat16), ("backward", torch.bfloat16)}
     assert calls["backward", torch.bfloat16] >= 2 * LAYERS
     for row in rows:
-        assert row["perf/tokens_computed"] == row["prompt_length/mean"] + 8 * row["response_length/mean"]
+        of_responses = row["perf/tokens_computed"] - row["prompt_length/mean"]  # Some of them begin alike.
+        assert row["response_length/max"] < of_responses <= 8 * row["response_length/mean"]
         assert row["actor/grad_norm"] > 0 and 1e-4 < row["rollout/logprob_diff_mean"] < 0.05

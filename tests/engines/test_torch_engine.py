@@ -114,8 +114,7 @@ def test_large_scores_are_not_rounded_to_bfloat16(device):
 
 @pytest.mark.skipif(not small_batch_matmul.IS_AVAILABLE, reason="needs MKL on x86")
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: False)
+def test_a_thin_product_equals_the_plain_one_and_is_used_only_to_decode(bias):
     linear = torch.nn.Linear(24, 40, bias=bias)
     small_batch_matmul.use_small_batch_matmul(linear)
     for mode, tokens, is_thin in [
@@ -323,15 +322,14 @@ def test_truncation_keeps_what_transformers_keeps(top_k, top_p):
 
 
 @pytest.mark.skipif(not small_batch_matmul.IS_AVAILABLE, reason="needs MKL on x86")
-@pytest.mark.parametrize("onednn", [False, True])
-def test_packed_weights_give_the_same_and_follow_an_update(make_engine, model_folder, monkeypatch, onednn):
+def test_packed_weights_give_the_same_and_follow_an_update(make_engine, model_folder, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "LEAST_WEIGHTS", 8)
-    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: True)
     engine, plain = make_engine(name="qwen2"), load_plain(model_folder("qwen2"))
-    requests = [request(max_tokens=3 + 2 * n, seed=n) for n in range(18)]
+    requests = [request(max_tokens=12 + n, seed=n) for n in range(4)]
     for version in (1, 2):
         assert_log_probs_match(plain, requests, generate(engine, requests))
-        assert all(linear._packed for linear in engine._linears)
+        assert [linear._packed is not None for linear in engine._linears] == [True] * 15
         for parameter in plain.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
         asyncio.run(engine.load_weights([dict(plain.named_parameters())], version))

@@ -58,6 +58,14 @@ def test_arrays_arrive_writable_and_a_shared_prompt_stays_one(pool):
     assert [(row[0], row.flags.writeable) for row in data.non_tensor_batch["prompt"]] == [(7, True)] * 3
 
 
+def test_ranks_that_get_the_same_rows_share_one_copy(pool, monkeypatch):
+    group, stored, put = pool(4).colocate(Echo), [], ray.put
+    monkeypatch.setattr(ray, "put", lambda pickled: stored.append(len(pickled)) or put(pickled))
+    first, second = np.zeros(10**5), np.ones(10**5)
+    assert [value[0] for _, value in group.default([first, first, second, second])] == [0, 0, 1, 1]
+    assert stored == [pytest.approx(first.nbytes, rel=0.01)] * 2
+
+
 def test_a_group_among_the_arguments_is_that_ranks_worker(pool):
     echo = pool(2).colocate(Echo, 10)
     assert pool(2).colocate(Runner, echo).run(lambda worker: worker.other.plain("a")) == [(10, "a"), (11, "a")]
