@@ -13,7 +13,8 @@ LOCAL = {
     "plain": "{% for m in messages %}" + _EACH + "{% endfor %}<assistant>",
     "joins tool outputs": (
         "{% for m in messages %}{% if m.role != 'tool' or messages[loop.index0 - 1].role != 'tool' %}<{{ m.role }}>"
-        "{% endif %}{{ m.content }}{% if loop.last or messages[loop.index0 + 1].role != m.role %}.{% endif %}{% endfor %}"
+        "{% endif %}{{ m.content }}{% if loop.last or messages[loop.index0 + 1].role != m.role %}.{% endif %}"
+        "{% endfor %}"
     ),
     "even and odd": "{% for m in messages %}{{ loop.index0 % 2 }}" + _EACH + "{% endfor %}",
 }
