@@ -266,7 +266,7 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     tensor_model_parallel_size: int = key(1, "GPUs of one replica of vLLM or SGLang", at_least=1)
     enable_chunked_prefill: bool = key(True, "They may prefill a long prompt in pieces")
     enable_prefix_caching: bool = key(
-        True, "Keep keys and values for an episode's next turn and, in those two, a prompt's other samples"
+        True, "Reuse the keys and values of what contexts begin with, across groups and turns"
     )
     enforce_eager: bool = key(False, "They use no CUDA graphs: a quicker start, and slower decoding")
     disable_log_stats: bool = key(True, "False has them write their throughput to engine-N.log")

@@ -160,12 +160,12 @@ def test_quantised_weights_are_unpacked_as_transformers_does(published, tmp_path
 
 
 def test_the_last_block_of_an_fp8_matrix_may_be_partial(published, tmp_path):
-    folder = quantised_copy(published("deepseek_v3"), tmp_path / "model", *in_fp8((64, 128)))
+    folder = quantised_copy(published("deepseek_v3"), tmp_path / "model", *in_fp8((128, 128)))
     name, files = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight", load_file(folder / "model.safetensors")
     values, scales = files[name].float(), files[f"{name}_scale_inv"]
     reader = WeightReader(source := ModelConfig(str(folder)), skeleton := load_skeleton(source, torch.float32))
-    assert len(values) == 96
-    assert reader.read(name, slice(60, 96)).equal(torch.cat([values[60:64] * scales[0], values[64:] * scales[1]]))
+    assert len(values) == 576
+    assert reader.read(name, slice(500, 576)).equal(torch.cat([values[500:512] * scales[3], values[512:] * scales[4]]))
     rewrite(folder, quantization_config=in_fp8((16, 16))[1])
     with pytest.raises(ConfigError, match=r"do not fit blocks of \[16, 16\]"):
         WeightReader(source, skeleton)

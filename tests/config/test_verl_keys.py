@@ -84,7 +84,7 @@ HINTS = {
     "data": "filter_overlong_prompts_workers=4 use_shm=true return_multi_modal_inputs=false",
     MODEL: """use_remove_padding=false use_fused_kernels=true use_shm=true use_liger=true enable_activation_offload=true
         fused_kernel_options.impl_backend=triton tiled_mlp.enabled=true""",
-    ACTOR: """strategy=fsdp2 use_torch_compile=false entropy_checkpointing=true calculate_entropy=true
+    ACTOR: """strategy=fsdp2 entropy_checkpointing=true calculate_entropy=true
         fsdp_config.grad_offload=true fsdp_config.use_orig_params=true fsdp_config.wrap_policy.min_num_params=1""",
     ROLLOUT: """mode=sync layered_summon=true calculate_log_probs=true multi_stage_wake_up=true
         cudagraph_capture_sizes=[8] checkpoint_engine.backend=nccl""",

@@ -32,4 +32,4 @@ def test_the_experts_come_back_to_the_host(gpu, model_folder, tokenizer):
 @pytest.mark.parametrize("name", ["gemma2", "gemma4_text", "qwen3_5_text"])
 def test_a_decoding_step_waits_as_often_as_with_plain_attention(gpu, model_folder, tokenizer, name):
     for waits in gpu(engine_waits, model_folder(name), tokenizer, {})[1:]:
-        assert (waits.reads.total(), waits.uploads.total()) == (1, 3), waits
+        assert (waits.reads.total(), waits.uploads.total()) == (1, 1), waits

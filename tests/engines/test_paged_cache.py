@@ -115,7 +115,7 @@ def test_samples_that_lose_their_pages_go_on_unchanged(make_engine, model_folder
 def test_a_sample_that_fits_only_in_full_pages_gets_them(make_engine, model_folder, new_tokens):
     engine = make_engine(budget_of(48))
     for length in range(1, 5):  # Each leaves a page of which later contexts see one token.
-        generate(engine, [request(np.append(SYSTEM[:length], 0), 1)])
+        generate(engine, [replace(request(np.append(SYSTEM[:length], 0), 1), episode="a", may_go_on=True)])
     asked = [request(SYSTEM[: 44 - new_tokens], new_tokens)]
     assert_log_probs_match(load_plain(model_folder()), asked, generate(engine, asked))
 
@@ -127,3 +127,10 @@ def test_the_cache_is_seldom_copied(make_engine, monkeypatch):
     monkeypatch.setattr(KVPages, "move", lambda own, old, new: copied.append(len(old)) or move(own, old, new))
     generate(engine, [request(SYSTEM + n // 4, 100 + 10 * n, seed=n) for n in range(8)])
     assert sum(copied) < 7 * engine.batcher.decoder.pages.slots  # Gathering them would copy each about 100 times.
+
+
+def test_an_earlier_batch_changes_no_bit_of_a_later_one(make_engine):
+    used, requests = make_engine(), [request(np.append(SYSTEM, n), seed=n) for n in range(3)]
+    generate(used, [request(np.append(SYSTEM, [9] * 30), 40)])
+    for got, want in zip(generate(used, requests), generate(make_engine(), requests), strict=True):
+        assert got.log_probs.tobytes() == want.log_probs.tobytes()

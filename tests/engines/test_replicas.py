@@ -33,7 +33,10 @@ def test_replicas_sample_what_one_engine_does_and_prefill_a_group_once(replicas)
     def count_prefills(engine):
         engine.prefilled, decoder = [], engine.batcher.decoder
         prefill = decoder._prefill
-        decoder._prefill = lambda new, known: (engine.prefilled.extend(map(len, new.values())), prefill(new, known))
+        decoder._prefill = lambda new, rows: (
+            engine.prefilled.extend(len(c.first.context) for c in new),
+            prefill(new, rows),
+        )
 
     with replicas() as made:
         made.on_engines(count_prefills)

@@ -73,7 +73,7 @@ def test_the_budget_counts_the_bytes_that_the_cache_holds(make_engine, name, num
     generate(engine, [request(seed=n) for n in range(3)])
     decoder = engine.batcher.decoder
     assert (decoder.shape.bytes_per_token, decoder.shape.state_bytes) == (4 * numbers_per_token, 4 * numbers_per_row)
-    assert held_bytes(decoder) == 4 * (decoder.tree.capacity * 8 * numbers_per_token + (1 + 3) * numbers_per_row)
+    assert held_bytes(decoder) == 4 * (decoder.pages.slots * 8 * numbers_per_token + 3 * numbers_per_row) > 0
 
 
 def test_a_model_whose_layers_differ_has_a_shape_without_its_adapter(model_folder, monkeypatch):

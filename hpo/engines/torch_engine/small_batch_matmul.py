@@ -16,7 +16,7 @@ from hpo.models.wrapping import wrap_for_inference
 from hpo.plan.budgets import MOST_PACKED_BYTES
 
 _TOKENS = range(2, 65)  # The token counts to speed up. Outside this range, the usual order is as fast.
-_CALLS_BEFORE_PACKING = 8  # Packing takes about as long as it saves in so many calls.
+_USUAL_TOKENS = 16  # oneDNN chooses the layout by this.
 IS_AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkl.is_available()
 
 
@@ -30,16 +30,13 @@ class PackedLinear:
     def forget(self) -> None:
         """Drop the copy. Call this when the weight changes."""
         self._packed: Tensor | None = None
-        self._calls = 0
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if (tokens := inputs.numel() // inputs.shape[-1]) in _TOKENS:
-            self._calls += 1
-            if self._calls == _CALLS_BEFORE_PACKING:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._linear.weight.detach(), tokens)
-            if self._packed is not None:
-                return cpu_matmul.onednn_linear(inputs, self._packed, self._linear.bias)
-        return self._plain(inputs)
+        if inputs.numel() // inputs.shape[-1] not in _TOKENS:
+            return self._plain(inputs)
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._linear.weight.detach(), _USUAL_TOKENS)
+        return cpu_matmul.onednn_linear(inputs, self._packed, self._linear.bias)
 
 
 def use_small_batch_matmul(model: nn.Module, packs: bool = False) -> list[PackedLinear]:

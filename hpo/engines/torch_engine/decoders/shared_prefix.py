@@ -190,6 +190,9 @@ class SharedPrefixDecoder(Decoder):
 
     def remove(self, samples: Collection[Sample], keep_context: bytes | None = None) -> None:
         self._remove(samples, keeps_tokens=False)
+        if not (self._paths or keep_context or self.tree.turns):
+            # Otherwise a validation's leftovers would change how the next batch rounds, and a resumed run has none.
+            self.tree.clear(keeps_capacity=False)
 
     def _remove(self, samples: Collection[Sample], keeps_tokens: bool) -> None:
         for sample in samples:
