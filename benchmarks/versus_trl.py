@@ -30,7 +30,10 @@ HPO_SETTINGS = [
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
     "actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1100",
 ]
-HPO_TUNED = {"long-response": ["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=560"]}
+HPO_TUNED = {
+    "long-response": ["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=560"],  # This takes no more memory than TRL.
+    "system-prompt": ["actor_rollout_ref.actor.ppo_max_token_len_per_gpu=1900"],  # The whole tree fits.
+}
 HPO_BF16 = ["actor_rollout_ref.actor.fsdp_config.dtype=bf16"]
 TRL_UNTUNED = ["gradient_checkpointing=false", "per_device_train_batch_size=16"]
 _CONTINUOUS = [
@@ -38,6 +41,7 @@ _CONTINUOUS = [
     "transformers_continuous_batching_config={page_size: 16, num_blocks: 512, max_batch_tokens: 512}",
 ]
 # The fastest tried, among micro-batches of 1 to 16 rows, plain generation, a static cache and continuous batching.
+# The system prompt has the long prompt's settings, and bf16 has the only ones that were tried.
 TRL_TUNED = {
     "balanced": ["per_device_train_batch_size=4"],
     "long-prompt": ["per_device_train_batch_size=2", *_CONTINUOUS],

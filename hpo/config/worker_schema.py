@@ -93,7 +93,9 @@ class RoleConfig(Section):
     ulysses_sequence_parallel_size: int | None = key(None, f"{_BY_HEADS}. {_FOLLOWS_ACTOR}", at_least=1)
     ring_attention_size: int | None = key(None, f"{_BY_POSITIONS}. {_FOLLOWS_ACTOR}", at_least=1)
     strategy: str = hint("fsdp", "several workers always use FSDP2", choices=("fsdp", "fsdp2"))
-    use_torch_compile: bool = key(False, "Compile the model's layers. That takes a minute or more, and a C++ compiler")
+    use_torch_compile: bool = key(
+        False, "Compile the model's layers. That takes a while at the first step, and a C++ compiler"
+    )
 
 
 @dataclass

@@ -28,7 +28,7 @@ def groups_of(prompt):
     ("name", "settings"),
     [
         ("llama", [KEEP_ALL]),
-        ("llama", [f"{MODEL}.lora_rank=2"]),
+        pytest.param("llama", [f"{MODEL}.lora_rank=2"], marks=pytest.mark.slow),
         ("llama", [f"{ACTOR}.fsdp_config.dtype=bf16"]),
         ("qwen3_next", [f"{ACTOR}.router_replay.mode=R2", f"{ACTOR}.ppo_epochs=2"]),
     ],
