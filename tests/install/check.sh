@@ -23,6 +23,8 @@ git) location=git+file://localhost$project@$(git -C "$project" rev-parse HEAD) ;
 esac
 
 venv/bin/pip install --quiet --no-compile -c "$project/constraints.txt" "hpo[ragen] @ $location"
-cp "$project/tests/install/entries.py" "$project/tests/support/tiny.py" .
+mkdir -p tests/support
+cp "$project/tests/install/entries.py" .
+cp "$project"/tests/support/tiny*.py tests/support
 OMP_NUM_THREADS=1 venv/bin/python entries.py >log 2>&1 || { cat log; exit 1; }
 tail -n 1 log

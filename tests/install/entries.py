@@ -7,9 +7,8 @@ import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
-import tiny
-
 import hpo
+from tests.support import tiny
 
 assert Path(hpo.__file__).is_relative_to(sys.prefix), "this is the checkout, not an installed copy"
 MODEL = tiny.save_model("llama", tiny.make_tokenizer(), Path("model").absolute())
