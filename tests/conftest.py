@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from tests.support import runs, tiny
+from tests.support import runs, tiny, vision
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 for name in ("URL", "MODEL", "API_KEY"):  # No test may reach a judge that it did not start.
@@ -27,6 +27,12 @@ def model_folder(tmp_path_factory, tokenizer):
         return tiny.save_model(name, tokenizer, tmp_path_factory.mktemp(name), **changes)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """The folder of a random vision-language model, by its name in `vision.VISION_MODELS`."""
+    return cache(lambda name="qwen3_vl": vision.save_vision_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from hpo.agents.chat_log import Message
 from hpo.agents.chat_text import ChatText
 from hpo.agents.episode import Episode
 from hpo.agents.escaping import Escaping
+from hpo.agents.observed_images import read_images
 from hpo.attention.prefix_tree import shared_start
 from hpo.engines.engine import Generation
 from hpo.errors import ConfigError
@@ -85,7 +86,8 @@ class Chat:
     """Messages, rendered by the model's chat template. Edit `messages` freely between replies.
 
     While each rendering extends the previous one, the episode stays one training row. Otherwise the next turn starts a
-    new row. A control token written in a message stays plain text, unless it is in the prompt or was sampled.
+    new row. A control token written in a message stays plain text, unless it is in the prompt or was sampled. A content
+    may be a list of parts, such as {"type": "text", "text": "Look:"} and {"type": "image", "image": a PIL image}.
     """
 
     def __init__(
@@ -115,12 +117,13 @@ class Chat:
         ] = {}  # Each rewritten context repeats the earlier observations.
         self._text, self._ids = "", np.empty(0, np.int64)  # The last turn's context, as text and as ids.
 
-    def add(self, role: str, content: str) -> None:
+    def add(self, role: str, content: str | list[dict[str, Any]]) -> None:
         self.messages.append({"role": role, "content": content})
 
     async def reply(self, prefill: str = "", **changes: Any) -> str:
         """Sample, append and return the assistant's next message. It starts with `prefill`, which is not trained."""
         self._episode.check_limits()
+        await read_images(self._episode, self.messages)
         text = self._chat_text.of(self.messages)
         text += _missing_part(prefill, text)
         ids, observed = self._extended(text) or self._anew(text, prefill)

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from hpo.agents.agent import Agent
 from hpo.agents.chat_log import Message
 from hpo.agents.conversation import Chat, Transcript
 from hpo.agents.episode import Episode
 from hpo.data.dataset import Prompt
+from hpo.data.image_cells import is_pil_image
 
-Observation = str | Message | list[Message] | None
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Observation = Union[str, "Image", Message, list[Message], None]
 
 
 class Step(NamedTuple):
@@ -23,7 +27,7 @@ class Step(NamedTuple):
 class Environment(ABC):
     """The task that the model acts in, built anew for each episode with `agent.kwargs`. Methods may be plain or async.
 
-    An observation is a message, a list of messages, or a string that stands for one user message.
+    An observation is a message, a list of messages, or a string or a PIL image that stands for one user message.
     """
 
     raw_text = False  # If True, observations are appended as raw text, and must bring any role markers themselves.
@@ -88,6 +92,8 @@ def _text(observation: Any) -> str:
 def _messages(observation: Any) -> list[Message]:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
+    if is_pil_image(observation):
+        return [{"role": "user", "content": [{"type": "image", "image": observation}]}]
     messages = observation if isinstance(observation, list) else [observation]
     if not messages or not all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages):
         raise TypeError(f"An observation must be a string, or messages with role and content, not {observation!r:.200}")

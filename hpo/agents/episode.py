@@ -17,7 +17,8 @@ from hpo.background import OwnThread
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
 from hpo.engines.engine import Engine, Generation, GenerationRequest, SamplingParams
-from hpo.errors import EngineError, HpoError, user_traceback
+from hpo.errors import ConfigError, EngineError, HpoError, user_traceback
+from hpo.images.token_ids import by_key, pictures_in
 from hpo.seeding import derive_seed
 
 Ids = Sequence[int] | np.ndarray
@@ -51,7 +52,7 @@ class Episode:
     wants_experts: bool = False  # Whether its turns are trained with the experts that the engine chose.
 
     def __post_init__(self) -> None:
-        self.trajectory, self.chat_log = Trajectory(), ChatLog()
+        self.trajectory, self.chat_log = Trajectory(images=by_key(self.prompt.images)), ChatLog()
         self._run_temperature = self.params.temperature
         self.engine_failure: HpoError | None = None  # Recorded here, so that an agent cannot swallow the error.
         self.thread = OwnThread()
@@ -133,6 +134,9 @@ class Episode:
         room = min(room, self.limits.context_tokens - len(context), self.params.max_tokens)
         if room < 1:
             raise self._reached("length")
+        images = pictures_in(context, self.trajectory.images)
+        if images and not self._engine.takes_images:
+            raise ConfigError(f"{self.prompt.place}: the episode has images, and the engine does not set takes_images.")
         turn = next(self._requests)
         seed = derive_seed(self.params.seed, self.group, self.number, turn)
         params = replace(self.params, **{"seed": seed, **changes})
@@ -147,6 +151,7 @@ class Episode:
             episode=f"{self.group}/{self.number}" if is_turn else None,
             may_go_on=is_turn and len(self.trajectory.turns) + 1 < self.limits.turns,
             wants_experts=self.wants_experts,  # An agent that builds its own trajectory may train any of its samples.
+            images=images,
         )
         self._own_seconds += self.seconds_since_engine()
         self._in_engine += 1

@@ -42,7 +42,7 @@ class Escaping:
             return message
         if is_opening and isinstance(content, str):  # An agent may have added to a message of the prompt.
             for own in (each.get("content") or "" for each in self.prompt):
-                if own in content and self.controls.spelt_in(own):
+                if isinstance(own, str) and own in content and self.controls.spelt_in(own):
                     return escaped | {"content": own.join(self.controls.escape(content.split(own, 1), allowed))}
         return escaped
 

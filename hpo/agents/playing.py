@@ -58,6 +58,7 @@ async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
         return Played(
             episode.trajectory, f"run returned {result!r:.200}. Return nothing, and give rewards by episode.reward."
         )
+    trajectory.images = episode.trajectory.images  # An agent's own trajectory is made of the episode's ids.
     if any(row.sampled.any() for row in trajectory.rows):
         return Played(trajectory)
     if trajectory.limit == "length":

@@ -18,7 +18,8 @@ def repeated_length(context: np.ndarray, rows: Sequence[np.ndarray], reply_lengt
     """
     start = max(shared_start(context, row) for row in rows)
     # Encoding each id as a character lets us use Python's substring search, which takes linear time.
-    rest, last = ("".join(map(chr, ids.tolist())) for ids in (context[start:], rows[-1]))
+    numbers = np.unique(np.concatenate([context[start:], rows[-1]]), return_inverse=True)[1]  # An image's are negative.
+    rest, last = ("".join(map(chr, ids.tolist())) for ids in np.split(numbers, [len(context) - start]))
     length = bisect_left(range(1, len(last) + 1), True, key=lambda size: last[-size:] not in rest)
     place = rest.find(last[len(last) - length :])
     is_telling = place == 0 or length >= max(min(reply_length, _TELLING_TOKENS), 2)

@@ -13,10 +13,11 @@ from hpo.agents.chat_log import Message
 from hpo.agents.conversation import Chat
 from hpo.agents.episode import Episode, LimitReached
 from hpo.config.schema import Config
+from hpo.data.image_cells import is_pil_image
 from hpo.data.rendering import PromptRenderer
 from hpo.data.tool_use import DESCRIBED_INSTEAD, merged_tools
 from hpo.errors import ConfigError, DataError
-from hpo.tools import ToolError
+from hpo.tools import ToolError, ToolResponse
 from hpo.tools.calls import ToolCall, read_calls, shorten
 from hpo.tools.functions import FunctionTool
 from hpo.tools.loading import load_interactions, load_tools
@@ -114,25 +115,31 @@ class _Session:
             if isinstance(reply, BaseException) and not isinstance(reply, ToolError):
                 raise reply
             self._calls, self._mistakes = self._calls + 1, self._mistakes + isinstance(reply, ToolError)
-            text = f"Error: {reply}" if isinstance(reply, ToolError) else reply
-            text = shorten(text, settings.max_tool_response_length, settings.tool_response_truncate_side)
-            messages.append({"role": "tool", "content": text})
+            response = ToolResponse(f"Error: {reply}") if isinstance(reply, ToolError) else reply
+            text = shorten(response.text or "", settings.max_tool_response_length, settings.tool_response_truncate_side)
+            images = [{"type": "image", "image": image} for image in response.image or ()]
+            messages.append({"role": "tool", "content": [*images, {"type": "text", "text": text}] if images else text})
         return messages
 
-    async def _execute(self, call: ToolCall | ToolError) -> str:
+    async def _execute(self, call: ToolCall | ToolError) -> ToolResponse:
         if isinstance(call, ToolError):
             raise call
         if (tool := self._agent.tools.get(call.name)) is None:
             raise ToolError(f"there is no such tool. Known: {', '.join(self._agent.tools)}.")
         if isinstance(tool, FunctionTool):
-            return tool.as_text(await self._episode.call(tool.function, **tool.checked(call.arguments)))
+            result = await self._episode.call(tool.function, **tool.checked(call.arguments))
+            if isinstance(result, ToolResponse):
+                return result
+            return ToolResponse(image=[result]) if is_pil_image(result) else ToolResponse(tool.as_text(result))
         if call.name not in self._instances:
             self._instances[call.name] = asyncio.create_task(self._create(call.name))
         instance, kwargs = await self._instances[call.name], self._kwargs(call.name, "execute")
         response, reward, _ = await self._episode.call(tool.execute, instance, call.arguments, **kwargs)
         if reward is not None:
             self._tool_rewards.append(float(reward))
-        return response if isinstance(response, str) else response.text or ""
+        if isinstance(response, str):
+            return ToolResponse(response)
+        return ToolResponse(response.text, getattr(response, "image", None), getattr(response, "video", None))
 
     async def _create(self, name: str) -> str:
         tool, kwargs = self._agent.tools[name], self._kwargs(name, "create")

@@ -7,6 +7,8 @@ import numpy as np
 
 from hpo.agents.repeats import repeated_length
 from hpo.engines.engine import Generation, StopReason
+from hpo.images.picture import Picture
+from hpo.images.token_ids import with_placeholders
 
 # The experts of all of a row's tokens but the last, from the prompt's first on. They are in consecutive pieces of shape
 # [tokens, layers that have experts, experts per token], so that rows can hold the same array for what they share.
@@ -36,7 +38,7 @@ class Row:
 
     @property
     def trained(self) -> np.ndarray:
-        return np.ones_like(self.sampled) if self.trains_observations else self.sampled
+        return self.response_ids >= 0 if self.trains_observations else self.sampled  # An image cannot be predicted.
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.response_ids)
@@ -78,6 +80,11 @@ class Trajectory:
     extras: dict[str, Any] = field(default_factory=dict)  # Logged like the extras of a reward function.
     info: dict[str, Any] = field(default_factory=dict)  # Merged into the reward function's `extra_info`.
     limit: str | None = None  # The limit that ended the episode, if any: turns, length or time.
+    images: dict[int, Picture] = field(default_factory=dict)  # The pictures that the episode has met, by their keys.
+
+    def plain(self, ids: np.ndarray) -> np.ndarray:
+        """Return some of the episode's ids with the model's placeholder for each image token, as a tokenizer needs."""
+        return with_placeholders(ids, self.images)
 
     def add_turn(self, context: np.ndarray, generation: Generation, observed: np.ndarray | None = None) -> Turn:
         """Record a generation and its context. A context that does not extend the last row starts a new row.

@@ -1,5 +1,6 @@
 """Covering the pairs of a query and a key that a tree allows with rectangles and triangles, which need no mask."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,21 @@ def blocks_of(segments: Sequence[Segment], window: int | None) -> Iterator[Block
             between += len(keys)
     for rectangles in by_chain.values():
         yield from _sharing_keys(rectangles)
+
+
+def blocks_ahead(segments: Sequence[Segment], runs: Sequence[range]) -> Iterator[Block]:
+    """Yield blocks in which each token of these runs sees the later ones of its run. No window limits those."""
+    for segment in segments if runs else ():
+        own = segment.own[-len(segment.queries) :]
+        for run in runs[bisect_right(runs, own.start, key=lambda run: run.stop) :]:
+            if run.start >= own.stop:
+                break
+            start, stop = max(run.start, own.start), min(run.stop, own.stop)
+            queries = segment.queries[start - own.start : stop - own.start]
+            if len(queries) > 1:
+                yield Block(queries[:-1][::-1], range(start + 1, stop)[::-1], causal=True)
+            if stop < run.stop:  # With ring attention, another rank has the rest of the run's queries.
+                yield Block(queries, range(stop, run.stop))
 
 
 def _within_reach(queries: range, keys: range, window: int | None) -> list[Block]:

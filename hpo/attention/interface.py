@@ -4,7 +4,7 @@ A forward pass names how its tokens attend by passing `hpo_attention=`, which th
 The recurrent layers of a hybrid model get `hpo_recurrence=` in the same way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from hpo.attention.arguments import check_sdpa_arguments, refuse_dropped, refuse
 from hpo.attention.kernel_choice import kernel_for
 from hpo.attention.merging import TreeAttention
 from hpo.attention.packing import Segment
+from hpo.families.vision import VISIONS
 from hpo.recurrent.interface import Recurrence
 from hpo.recurrent.layers import take_over_recurrent_modules
 
@@ -40,24 +41,42 @@ class Attention(Protocol):
         """
 
 
-def packed_attention(segments: Sequence[Segment], device: torch.device) -> Attention:
-    """Return causal attention in which a token sees its path from the root, and no other pair is computed."""
-    return TreeAttention(segments, kernel_for)
+def packed_attention(segments: Sequence[Segment], device: torch.device, both_ways: Sequence[range] = ()) -> Attention:
+    """Return causal attention in which a token sees its path from the root, and no other pair is computed.
+
+    A token in one of the runs of `both_ways` also sees the rest of that run.
+    """
+    return TreeAttention(segments, kernel_for, both_ways)
+
+
+def language_model(model: Any) -> Any:
+    """Return the module that runs the layers: the base model, or the language model beside its vision tower."""
+    vision = VISIONS.parts.get(model.config.model_type)
+    return getattr(model.base_model, vision.language_model, model.base_model) if vision else model.base_model
 
 
 def take_over(model: Any) -> None:
     """Prepare a model that hpo has just built, so that its layers mix tokens only as a forward pass tells them to."""
     check_sdpa_arguments(model)
-    if model.config._attn_implementation == IMPLEMENTATION:
-        take_over_recurrent_modules(model)
+    if model.config.get_text_config()._attn_implementation == IMPLEMENTATION:
+        take_over_recurrent_modules(language_model(model))
 
 
 def hidden_states(
-    model: Any, input_ids: Tensor, position_ids: Tensor, attention: Attention, recurrence: Recurrence | None = None
+    model: Any,
+    input_ids: Tensor,
+    position_ids: Tensor,
+    attention: Attention,
+    recurrence: Recurrence | None = None,
+    embedded: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """Run a model's layers, without its head, on [tokens]. Returns [tokens, hidden size]."""
+    """Run a model's layers, without its head, on [tokens]. Returns [tokens, hidden size].
+
+    If the tokens show images, `embedded` has the arguments that the language model gets in place of their ids.
+    """
     mixers = {"hpo_attention": attention, "hpo_recurrence": recurrence}
-    output = model.base_model(input_ids=input_ids[None], position_ids=position_ids[None], use_cache=False, **mixers)
+    inputs = embedded or {"input_ids": input_ids[None]}
+    output = language_model(model)(**inputs, position_ids=position_ids.unsqueeze(-2), use_cache=False, **mixers)
     return output.last_hidden_state[0]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hpo.attention.blocks import blocks_of
+from hpo.attention.blocks import blocks_ahead, blocks_of
 from hpo.attention.calls import Call, calls_by_tile, calls_in_rounds
 from hpo.attention.kernels import Kernel, Scoring
 from hpo.attention.packing import Segment
@@ -19,8 +19,10 @@ KernelChoice = Callable[[torch.device, torch.dtype, int, bool], Kernel]
 class TreeAttention:
     """The attention of one forward pass. Its calls are worked out once for each kind of layer."""
 
-    def __init__(self, segments: Sequence[Segment], kernel: Kernel | KernelChoice) -> None:
-        self._segments, self._kernel = segments, kernel
+    def __init__(
+        self, segments: Sequence[Segment], kernel: Kernel | KernelChoice, both_ways: Sequence[range] = ()
+    ) -> None:
+        self._segments, self._kernel, self._both_ways = segments, kernel, both_ways
         self._calls: dict[tuple[Kernel, int | None], list[Call]] = {}
 
     def __call__(
@@ -51,7 +53,8 @@ class TreeAttention:
 
     def calls(self, kernel: Kernel, window: int | None, device: torch.device) -> list[Call]:
         if (kernel, window) not in self._calls:
-            work = list(blocks_of(self._segments, window)), len(self._segments), window, device
+            blocks = [*blocks_of(self._segments, window), *blocks_ahead(self._segments, self._both_ways)]
+            work = blocks, len(self._segments), window, device
             self._calls[kernel, window] = (
                 calls_in_rounds(*work) if kernel.is_variable_length else calls_by_tile(*work, kernel.holds_scores)
             )

@@ -31,11 +31,12 @@ class Segment:
 @dataclass(frozen=True)
 class PackedRows:
     input_ids: Tensor  # [tokens]
-    position_ids: Tensor  # [tokens]. Positions count along the path from the root.
+    position_ids: Tensor  # [tokens], or [3, tokens] for M-RoPE. Positions count along the path from the root.
     segments: tuple[Segment, ...]  # One for each chain, in packed order.
     # [response tokens], in row order: the packed index of the hidden state that predicts each response token.
     predictors: Tensor
     paths: tuple[tuple[range, ...], ...] = ()  # The packed indices of each row's tokens.
+    both_ways: tuple[range, ...] = ()  # Runs of tokens, each within a chain, that also see their run's later ones.
 
     def places(self, row: int) -> np.ndarray:
         """Return the packed index of each token of a row's prompt and response."""

@@ -39,10 +39,13 @@ class PrefixTree:
         """Return the tree of these rows. If they have `labels`, only rows with equal ones share tokens."""
         numbers: dict[Hashable, int] = {}
         groups = [0] * len(prompts) if labels is None else [numbers.setdefault(each, len(numbers)) for each in labels]
-        texts = [_text(*row) for row in zip(prompts, responses, strict=True)]
+        has_images = any(len(ids) and np.min(ids) < 0 for ids in (*prompts, *responses))
+        dtype = np.int64 if has_images else np.int32  # The id of an image token holds a hash of its picture.
+        rows_ids = zip(prompts, responses, strict=True)
+        texts = [np.concatenate(row, dtype=dtype, casting="unsafe").tobytes() for row in rows_ids]
         # Sorting by bytes is fast. It is not the order of the ids, but it too puts rows with a common prefix together.
         rows = sorted(range(len(texts)), key=lambda row: (groups[row], texts[row]))
-        tokens = [np.frombuffer(texts[row], dtype=np.int32) for row in rows]
+        tokens = [np.frombuffer(texts[row], dtype=dtype) for row in rows]
         shared = np.zeros(len(rows), dtype=np.int64)
         for place in range(1, len(rows)):
             if groups[rows[place - 1]] == groups[rows[place]]:
@@ -104,10 +107,6 @@ class PrefixTree:
             shared[[span[0] for span in spans[1:]]] = end
             start_of |= dict.fromkeys(node.children, end)
         return replace(self, shared=shared)
-
-
-def _text(prompt: np.ndarray, response: np.ndarray) -> bytes:
-    return np.concatenate([prompt, response], dtype=np.int32, casting="unsafe").tobytes()
 
 
 def shared_start(one: np.ndarray, other: np.ndarray) -> int:

@@ -46,6 +46,8 @@ class Batch(DataProto):
     reward_baseline = Column("reward_baseline")  # The score of its group's greedy episode, or 0.
     # For each row under router replay, its `RowExperts`: the engine's (R3), or those of the old log-probs' pass (R2).
     experts = Column("experts")
+    # For each row, the pictures that its ids show. The column exists only if a row has any.
+    images = Column("images")
     # For each token, from `build_batch`.
     response_ids = Column("response_ids")
     response_mask = Column("response_mask")  # Whether the token is trained.

@@ -11,6 +11,7 @@ from hpo.batch.experts import share_in_batch
 from hpo.batch.groups import Group, Sample
 from hpo.config.schema import Config
 from hpo.errors import HpoError, as_config_error
+from hpo.images.token_ids import pictures_in
 from hpo.plan.roles import roles_of
 from hpo.protocol import object_column
 from hpo.registry import COLUMNS
@@ -32,6 +33,8 @@ def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) ->
     episodes = [(group, sample) for group in groups for sample in group.usable]
     has_temperatures = any(turn.temperature for _, sample in episodes for turn in sample.trajectory.turns)
     has_experts = any(row.experts for _, sample in episodes for row in sample.trajectory.rows)
+    # Rows hold the same object for equal pictures, so that one is pickled once.
+    pictures = {key: each for _, sample in episodes for key, each in sample.trajectory.images.items()}
     rows: list[dict[str, Any]] = []
     for number, (group, sample) in enumerate(episodes):
         of_episode = {
@@ -42,6 +45,8 @@ def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) ->
         }
         own = [row | of_episode for row in _rows(sample, has_temperatures, has_experts, extra_columns)]
         rows += [row | more for row, more in zip(own, sample.computed, strict=True)] if sample.computed else own
+    for row in rows if pictures else ():
+        row[Batch.images] = pictures_in(np.concatenate([row[Batch.prompt_ids], row[Batch.response_ids]]), pictures)
     batch = Batch(non_tensor_batch={str(name): _column([row[name] for row in rows]) for name in rows[0]})
     share_in_batch(batch)
     return batch

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 import torch
 import torch.distributed as dist
-import transformers
 from torch import Tensor
 
 from hpo import atomic
@@ -22,7 +21,7 @@ from hpo.check.trial import Trial
 from hpo.errors import OutOfMemory
 from hpo.families.adapter import FAMILIES
 from hpo.models import lora
-from hpo.models.loading import load_model_config, loading_part, own_device
+from hpo.models.loading import class_with_lm_head, load_model_config, loading_part, own_device
 from hpo.parallel.process_groups import leave_world
 from hpo.parallel.sharding import gather, total_norm
 from hpo.runtime.out_of_memory import on_out_of_memory
@@ -163,8 +162,9 @@ def _of_plain_transformers(trial: Trial, dtype: str) -> Outcome:
 @on_out_of_memory("in plain transformers", "")
 def _row_by_row(trial: Trial, dtype: str) -> Outcome:
     roles, device, rows = trial.config.actor_rollout_ref, own_device(trial.job_layout.device), _batch(trial)
+    loader = class_with_lm_head(load_model_config(trial.model))
     with loading_part(trial.model, "weights") as source:
-        model = transformers.AutoModelForCausalLM.from_pretrained(**source, dtype=dtype, attn_implementation="eager")
+        model = loader.from_pretrained(**source, dtype=dtype, attn_implementation="eager")
     if trial.model.uses_lora:
         lora.add_adapter(model, trial.model, derive_seed(trial.config.trainer.seed, "lora", "actor"))
     model.to(device).eval()

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from hpo.check.results import Result, Status
 from hpo.check.trial import Trial
 from hpo.errors import ConfigError
-from hpo.models.loading import load_model_config, own_device
+from hpo.models.loading import class_with_lm_head, load_model_config, own_device
 from hpo.plan.preflight import model_obstacle
 
 _LAYERS = 2
@@ -91,7 +91,7 @@ def save_random_model(config: Any, folder: Path, device: torch.device, trust_rem
     torch.manual_seed(0)
     with device:
         settings = {"dtype": torch.bfloat16, "trust_remote_code": trust_remote_code}
-        model = transformers.AutoModelForCausalLM.from_config(config, **settings)
+        model = class_with_lm_head(config).from_config(config, **settings)
     # With tied embeddings, each token would predict itself. Prevent that by flipping half of the signs before the head.
     # Subtracting 2 does so whether the norm multiplies by `weight` or by `1 + weight`.
     if (weight := getattr(getattr(model.get_decoder(), "norm", None), "weight", None)) is not None:

@@ -42,6 +42,7 @@ class Trial:
         if model.lora_adapter_path:  # A saved adapter fits only the full model, so use a new one.
             model.lora_adapter_path, model.lora_rank = None, model.lora_rank or _RANK_OF_A_SAVED_ADAPTER
         model.path, model.override_config = str(folder / "model"), {}
+        model.vision, actor.freeze_vision_tower = False, False  # The checks run on text.
         # Use one update with a loss that is easy to recompute. Include the entropy, which has its own backward code.
         actor.policy_loss, actor.loss_agg_mode, actor.use_kl_loss = plain.policy_loss, plain.loss_agg_mode, False
         actor.ppo_epochs, actor.ppo_mini_batch_size, actor.ppo_mini_batch_samples = 1, None, None

@@ -18,6 +18,7 @@ from hpo.checkpoint.shard_files import ShardReader, open_shards
 from hpo.checkpoint.towers import tower_weights, without_towers
 from hpo.config.worker_schema import DTYPES, ModelConfig
 from hpo.errors import CheckpointError, ConfigError
+from hpo.families.vision import VISION_KEY
 from hpo.models.loading import load_model_config, load_skeleton, multimodal_config
 from hpo.models.lora import ADAPTER_FOLDER, adaptations, add_adapter, base_weights
 from hpo.models.weight_fingerprint import fingerprint_of, fingerprints_differ
@@ -41,7 +42,11 @@ def export_checkpoint(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CheckpointError(f"{out} exists and is not an empty folder.")
     check_files(checkpoint, state, ["model"])
-    adapter, source = actor / ADAPTER_FOLDER, ModelConfig(str(actor / DESCRIPTION_FOLDER), trust_remote_code)
+    vision = state.settings.get(VISION_KEY) == "True" or None  # If so, it has trained a multimodal model whole.
+    adapter, source = (
+        actor / ADAPTER_FOLDER,
+        ModelConfig(str(actor / DESCRIPTION_FOLDER), trust_remote_code, vision=vision),
+    )
     if (adapter_only or base_model) and not adapter.is_dir():
         raise CheckpointError(f"{checkpoint} was not trained with LoRA, so it has no adapter and no base model.")
     if adapter_only and dtype != "auto":

@@ -19,14 +19,26 @@ from hpo.config.worker_schema import ModelSource
 from hpo.errors import CheckpointError
 from hpo.families.multimodal import long_name
 from hpo.models.gathering import fill_in_order
-from hpo.models.loading import load_skeleton, load_tokenizer, loading_part, multimodal_config, stored_tensors
+from hpo.models.loading import (
+    load_skeleton,
+    load_tokenizer,
+    loading_part,
+    multimodal_config,
+    stored_config,
+    stored_tensors,
+)
 from hpo.models.lora import has_adapter
 from hpo.models.model_files import model_file
 from hpo.runtime.tensor_files import byte_blocks, file_header
 
 DESCRIPTION_FOLDER = "config"  # The folder for the model's config and tokenizer, inside a checkpoint's `actor`.
 _FILE_BYTES = 5 * 10**9
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 _SAME_IN_THE_WHOLE = ("dtype", "tie_word_embeddings", "eos_token_id", "transformers_version")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 NamedWeights = Iterable[tuple[str, Tensor]]
@@ -42,6 +54,8 @@ def describe_model(model: Any, source: ModelSource, folder: Path) -> None:
 
 def _describe_as_published(source: ModelSource, folder: Path) -> None:
     """Put a language model's description back into that of its multimodal model, if it came from one."""
+    if "vision_config" in stored_config(source):
+        copy_processor(source, folder)
     if (whole := multimodal_config(source)) is None:
         return
     text = json.loads((folder / "config.json").read_text())
@@ -51,6 +65,9 @@ def _describe_as_published(source: ModelSource, folder: Path) -> None:
         name: value for name, value in whole.items() if name not in ("quantization_config", "torch_dtype", "auto_map")
     }
     (folder / "config.json").write_text(json.dumps(kept | shared | {"text_config": text}, indent=2))
+
+
+def copy_processor(source: ModelSource, folder: Path) -> None:
     with loading_part(source, "processor") as arguments:
         for name in _PROCESSOR_FILES:
             if file := model_file(arguments["pretrained_model_name_or_path"], name):

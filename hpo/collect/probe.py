@@ -28,7 +28,9 @@ class Probe:
         """Return a row with tokens of this version, or None if every row of the batch has some."""
         sampling, self._sampling = self._sampling, None
         # A prompt that the engine has seen under earlier weights would also show a stale prefix cache.
-        self._prompt = Prompt(min(batch.prompt_ids, key=len), {}, "the log-prob check")
+        row = np.argmin([*map(len, batch.prompt_ids)])
+        images = batch.images[row] if batch.has(Batch.images) else ()
+        self._prompt = Prompt(batch.prompt_ids[row], {}, "the log-prob check", images=images)
         is_fresh = np.array([(versions == version).any() for versions in batch.versions])
         if is_fresh.any():
             if sampling is not None:

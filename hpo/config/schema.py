@@ -32,7 +32,7 @@ class DataConfig(Section):
     prompt_key: str = key("prompt", "The column of prompts")
     label_key: str | None = key(None, "A plain column of ground truths, in place of reward_model.ground_truth")
     reward_fn_key: str = key("data_source", "The column that names a row's source")
-    image_key: str = key("images", "The column of images. Rows that have any are refused")
+    image_key: str = key("images", "The column that lists a row's images, one for each <image> in its prompt")
     apply_chat_template: bool = key(True, "A string prompt is one user message. False takes it as it is")
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Arguments of the chat template, such as enable_thinking")
     return_raw_chat: bool = key(True, "Give reward managers the prompt's messages as raw_prompt")
@@ -43,7 +43,13 @@ class DataConfig(Section):
     filter_overlong_prompts_workers: int | None = hint(1, "the tokenizer has its own threads")
     dataloader_num_workers: int = hint(8, "rows are read once, at start-up")
     use_shm: bool = hint(False, "rows are read once, at start-up")
-    return_multi_modal_inputs: bool = hint(True, "rows hold text only")
+    return_multi_modal_inputs: bool = hint(True, "each worker processes the images that it needs")
+    mm_processor_kwargs: dict[str, Any] = key({}, "Settings of the model's image processor, such as max_pixels")
+    image_patch_size: int | None = key(
+        None, "Images are first fitted to a grid of twice this. Null is the model's own, if it has one", at_least=1
+    )
+    max_image_pixels: int = key(64_000_000, "A larger image file is refused", at_least=1, at_most=89_000_000)
+    fetch_image_urls: bool = key(False, "Download the images that rows and observations name by an HTTP URL")
 
 
 @dataclass
@@ -191,6 +197,12 @@ class Config(Section):
     plugins: list[str] = key([], ".py files or modules that every process imports, for their @register calls")
     ray_kwargs: RayConfig = section(RayConfig)
 
+    def showing_images(self) -> "Config":
+        """Return the configuration for data that has images. Only `model.vision=false` keeps them from the model."""
+        roles = self.actor_rollout_ref
+        model = replace(roles.model, vision=roles.model.vision is not False)
+        return replace(self, actor_rollout_ref=replace(roles, model=model))
+
     @property
     def declared_columns(self) -> tuple[str, ...]:
         """Return the batch columns that the advantage estimator and the policy loss have asked for."""
@@ -214,6 +226,8 @@ class Config(Section):
     def critic_model(self) -> ModelConfig:
         """Return `critic.model`, which falls back on the actor's model if it has no path of its own."""
         own, policy = self.critic.model, self.actor_rollout_ref.model
+        if own.vision is None and policy.vision is not None:
+            own = replace(own, vision=policy.vision)
         if own.path is not None:
             return own
         return replace(

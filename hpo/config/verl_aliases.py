@@ -69,15 +69,13 @@ def _each(prefixes: tuple[str, ...], *names: str) -> tuple[str, ...]:
 
 
 NO_MEGATRON = "hpo has no Megatron backend, and trains with FSDP2"
+NO_VIDEO = "hpo takes no video and no audio. Pass a video's frames as images, and a recording as its transcript"
 _WHOLE_STATE = ["model", "optimizer", "extra"]
 REFUSED = (
     Refusal(NO_MEGATRON, _each(_ROLES, "megatron")),
     Refusal(NO_MEGATRON, ("model_engine",), ("dp",)),
     Refusal("hpo has no code sandbox", ("sandbox_fusion", *_each(("reward", "reward_model"), "sandbox_fusion"))),
-    Refusal(
-        "hpo trains on text only",
-        ("data.video_key", "data.image_patch_size", f"{_ACTOR}.freeze_vision_tower", f"{_ROLLOUT}.limit_images"),
-    ),
+    Refusal(NO_VIDEO, ("data.video_key", "data.audio_key")),
     Refusal(
         "register the manager, name its file in plugins=[...] and choose it by name",
         (

@@ -43,6 +43,9 @@ class ModelConfig(ModelSource):
     lora_adapter_path: str | None = key(None, "A saved adapter to go on training, with its own rank, alpha and layers")
     enable_activation_offload: bool = hint(False, "activations stay on the device")
     tiled_mlp: dict[str, Any] = hint({}, "the token budget and sequence parallelism bound activations")
+    vision: bool | None = key(
+        None, "Show the model images. Null does, but for Qwen3.5 and Gemma 3 only if a row of the data has one"
+    )
 
     @property
     def uses_lora(self) -> bool:
@@ -203,6 +206,7 @@ class ActorConfig(TrainedRoleConfig):
     entropy_from_logits_with_chunking: bool = hint(False, _CHUNKED_HEAD)
     calculate_entropy: bool = hint(False, "entropy is always logged")
     use_prefix_grouper: bool = hint(False, "model.share_prefix does that, and is on by default")
+    freeze_vision_tower: bool = key(False, "Train neither the vision tower nor its projector, in the critic too")
 
     @property
     def global_batch_info(self) -> dict[str, Any]:
@@ -280,6 +284,7 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     multi_stage_wake_up: bool = hint(False, "the weights always wake before the KV cache")
     cudagraph_capture_sizes: list[int] = hint([], "the engine picks them, unless engine_kwargs says otherwise")
     checkpoint_engine: dict[str, Any] = hint({}, "weights reach every engine by one path")
+    limit_images: int | None = key(None, "The most images in one request to vLLM or SGLang", at_least=1)
 
     @property
     def agent_name(self) -> str:

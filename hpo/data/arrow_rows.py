@@ -18,11 +18,14 @@ from hpo.errors import DataError
 
 logger = logging.getLogger(__name__)
 
+_BATCH_BYTES = 1 << 25
+
 
 def parquet_rows(name: str, path: Path, batch_size: int, reported: set[str]) -> Iterator[tuple[str, Any]]:
     try:
         with pq.ParquetFile(path) as parquet:
-            yield from arrow_rows(name, parquet.iter_batches(batch_size), reported)
+            fitting = _BATCH_BYTES * parquet.metadata.num_rows // path.stat().st_size  # Rows may hold images.
+            yield from arrow_rows(name, parquet.iter_batches(max(min(batch_size, fitting), 1)), reported)
     except pa.ArrowException as error:
         raise DataError(f"Cannot read {name}: {error}") from error
 

@@ -27,6 +27,13 @@ def stored_object(text: str, column: str) -> Any:
     return _parse(text, f"{column} starts as an object does", "Write it as JSON.")
 
 
+def stored_list(cell: Any) -> Any:
+    """Return the list that a cell's text encodes, or else the cell itself."""
+    if not (isinstance(cell, str) and re.match(r"""\s*\[\s*[]{"']""", cell)):
+        return cell
+    return _parse(cell, "a cell starts as a list does", "Write it as JSON.")
+
+
 def take_flattened(fields: dict[str, Any], column: str) -> dict[str, Any]:
     """Remove columns such as extra_info.index from `fields`, and return the nested object that they make up."""
     whole: dict[str, Any] = {}

@@ -3,7 +3,8 @@
 import copy
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -12,12 +13,18 @@ from typing import Any
 import numpy as np
 
 from hpo.config.schema import DataConfig
+from hpo.data.image_cells import ImageSource, Spool
+from hpo.data.image_reader import ImageReader
 from hpo.data.lengths import possibly_overlong_rows
-from hpo.data.readers import Record, read_records
+from hpo.data.message_parts import images_in, with_images
+from hpo.data.readers import Record, records_with_folders
 from hpo.data.rendering import AgentTools, PromptRenderer, as_messages, truncate
 from hpo.data.rows import known_columns, standardise
 from hpo.data.tool_use import DESCRIBED_INSTEAD, TOOLS_COLUMN, Schema, reads_tools_column, row_tools
 from hpo.errors import DataError
+from hpo.families.vision import VISION_KEY, Vision
+from hpo.images.picture import Picture
+from hpo.images.token_ids import by_key
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +33,12 @@ _ENCODE_BATCH = 256
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    token_ids: np.ndarray
+    token_ids: np.ndarray  # Those of images are negative: see `hpo.images.token_ids`.
     fields: dict[str, Any]  # The row's other columns, and its messages as `raw_prompt`.
     place: str
     messages: Sequence[dict[str, Any]] = ()  # For agents, and for models that have their own chat template.
     tools: Sequence[Schema] = ()  # The tool schemas listed in `token_ids`: the agent's and the row's own.
+    images: Sequence[Picture] = ()  # The pictures in `messages`.
 
     @property
     def label(self) -> Any:
@@ -58,29 +66,67 @@ def load_records(config: DataConfig, training: bool) -> list[Record]:
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
     )
     splits, columns = ("train",) if training else ("validation", "test"), known_columns(config)
-    records: list[Record] = []
+    records, spool = list[Record](), Spool()
     for source in sources:
         room = None if cap < 0 else cap - len(records)
-        rows = islice(read_records(source, splits, columns), room)
-        read = [standardise(record, config) for record in rows]
+        rows = islice(records_with_folders(source, splits, columns), room)
+        read = [standardise(record, config, folder, spool) for folder, record in rows]
         if not read and room != 0:
             raise DataError(f"{source} has no rows.")
         records += read
     return records
 
 
+def has_images(records: Sequence[Record], config: DataConfig) -> bool:
+    return any(images_in(record.fields[config.prompt_key]) for record in records)
+
+
 class PromptDataset:
-    """The prompts of a data set, held as text and tokenised when drawn."""
+    """The prompts of a data set, held as text. They are tokenised, and their images loaded, when they are drawn."""
 
     def __init__(
-        self, records: Sequence[Record], tokenizer: Any, config: DataConfig, agent_tools: AgentTools | None = None
+        self,
+        records: Sequence[Record],
+        tokenizer: Any,
+        config: DataConfig,
+        agent_tools: AgentTools | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._config = config
-        self._renderer = PromptRenderer(tokenizer, config, agent_tools)
+        self._renderer = PromptRenderer(tokenizer, config, agent_tools, vision=vision)
+        outlined = self._outlined(records)
+        of_rows = (images_in(record.fields[config.prompt_key]) for record in outlined if outlined is not records)
+        self.image_tokens = max((sum(each.tokens for each in row) for row in of_rows), default=0)  # In one row.
         self._remark_on_tools([record for record in records if record.fields.get(TOOLS_COLUMN)])
         lengths_matter = config.filter_overlong_prompts or config.truncation == "error"
-        self.records = self._within_limit(records) if lengths_matter else list(records)
+        self.records = self._within_limit(records, outlined) if lengths_matter else list(records)
         self.dropped = len(records) - len(self.records)
+
+    def _outlined(self, records: Sequence[Record]) -> Sequence[Record]:
+        """Open every image, and return the rows with pictures that have only a size. That decides their lengths."""
+        if not has_images(records, self._config):
+            return records
+        batches = (records[start : start + _ENCODE_BATCH] for start in range(0, len(records), _ENCODE_BATCH))
+        return [record for batch in batches for record in self._with_pictures(batch, ImageReader.outline)]
+
+    def _with_pictures(
+        self, records: Sequence[Record], read: Callable[[ImageReader, ImageSource], Picture]
+    ) -> list[Record]:
+        key, images = self._config.prompt_key, self._renderer.images
+
+        def changed(record: Record) -> Record:
+            if not images_in(prompt := record.fields[key]):
+                return record
+            if images is None:
+                raise DataError(f"{record.place}: it has images, and {VISION_KEY} is false.")
+            try:
+                messages = with_images(prompt, lambda part: read(images.reader, part["image"]))
+            except DataError as error:
+                raise DataError(f"{record.place}: {error}") from None
+            return Record(record.place, record.fields | {key: messages})
+
+        with ThreadPoolExecutor(thread_name_prefix="hpo-images") as threads:  # Pillow lets other threads run.
+            return list(threads.map(changed, records))
 
     def _remark_on_tools(self, records: Sequence[Record]) -> None:
         """Log the reason if the tools column of these rows does not reach the chat template."""
@@ -93,13 +139,13 @@ class PromptDataset:
         elif records and not self._renderer.takes_tools:
             logger.info(DESCRIBED_INSTEAD)
 
-    def _within_limit(self, records: Sequence[Record]) -> list[Record]:
+    def _within_limit(self, records: Sequence[Record], outlined: Sequence[Record]) -> list[Record]:
         config, too_long = self._config, set()
         limit = config.max_prompt_length
-        doubtful = possibly_overlong_rows(records, self._renderer, config.prompt_key, limit)
+        doubtful = possibly_overlong_rows(outlined, self._renderer, config.prompt_key, limit)
         for start in range(0, len(doubtful), _ENCODE_BATCH):
             rows = doubtful[start : start + _ENCODE_BATCH]
-            for row, ids in zip(rows, self._renderer.encode([records[row] for row in rows]), strict=True):
+            for row, ids in zip(rows, self._renderer.encode([outlined[row] for row in rows]), strict=True):
                 if len(ids) <= limit:
                     continue
                 if not config.filter_overlong_prompts:
@@ -127,6 +173,8 @@ class PromptDataset:
         prompts: list[Prompt] = []
         for start in range(0, len(indices), _ENCODE_BATCH):
             records = [self.records[index] for index in indices[start : start + _ENCODE_BATCH]]
+            if self.image_tokens:
+                records = self._with_pictures(records, ImageReader.picture)
             prompts += map(self._prompt, records, self._renderer.encode(records))
         return prompts
 
@@ -138,5 +186,10 @@ class PromptDataset:
         messages = as_messages(fields.pop(config.prompt_key))
         if config.return_raw_chat:
             fields["raw_prompt"] = copy.deepcopy(messages)
-        ids = truncate(ids, config.max_prompt_length, config.truncation)
-        return Prompt(ids, fields, record.place, messages, self._renderer.tools_of(fields))
+        pictures, images = images_in(messages), self._renderer.images
+        ids = truncate(
+            ids, config.max_prompt_length, config.truncation, images.extents(ids, by_key(pictures)) if images else ()
+        )
+        if not len(ids):
+            raise DataError(f"{record.place}: nothing is left of the prompt, since truncation cuts no image in two.")
+        return Prompt(ids, fields, record.place, messages, self._renderer.tools_of(fields), pictures)

@@ -42,7 +42,7 @@ class _Bounds:
             return inf  # Templates spell schemas out in many ways.
         roles, texts = [], []
         for message in as_messages(record.fields[self._prompt_key]):
-            if len(message) != 2 or not message.get("content"):
+            if len(message) != 2 or not message.get("content") or isinstance(message["content"], list):
                 return inf  # There is no telling how the template renders such a message.
             roles.append(message["role"])
             texts.append(message["content"])

@@ -1,6 +1,7 @@
 """Reading rows as plain Python values, each with the place that it came from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,38 +29,51 @@ def read_records(
 
     A CSV or TSV file must have the first of `columns`, and may spell any of them with capitals or spaces.
     """
-    kind = source_kind(source)
-    if kind == "generated":
-        generated = generated_rows(source.removeprefix(GENERATED_PREFIX))
-        rows: Iterator[tuple[str, Any]] = ((f"{source}, row {number}", row) for number, row in enumerate(generated, 1))
-    elif kind == "hub":
-        from hpo.data.arrow_rows import arrow_rows  # Imported late, so that other sources need no pyarrow.
+    return (record for _, record in records_with_folders(source, hub_splits, columns))
 
-        rows = arrow_rows(source, _hub_batches(source, hub_splits), set())
+
+def records_with_folders(
+    source: str, hub_splits: tuple[str, ...], columns: Sequence[str]
+) -> Generator[tuple[Path, Record], None, None]:
+    """Yield the rows of `read_records`, each with the folder that its relative paths start from."""
+    if source_kind(source) == "file":
+        reported: set[str] = set()
+        for path in data_files(source):
+            yield from zip(repeat(path.parent), _records(_rows_of_file(source, path, columns, reported)))
     else:
-        rows = _rows_of_files(source, columns)
+        yield from zip(repeat(Path()), _records(_rows_of_no_file(source, hub_splits)))
+
+
+def _rows_of_no_file(source: str, hub_splits: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    if source_kind(source) == "generated":
+        generated = generated_rows(source.removeprefix(GENERATED_PREFIX))
+        return ((f"{source}, row {number}", row) for number, row in enumerate(generated, 1))
+    from hpo.data.arrow_rows import arrow_rows  # Imported late, so that other sources need no pyarrow.
+
+    return arrow_rows(source, _hub_batches(source, hub_splits), set())
+
+
+def _records(rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
     for place, row in rows:
         if not isinstance(row, dict):
             raise DataError(f"{place}: a row must be an object with named fields, not {row!r:.60}")
         yield Record(place, row)
 
 
-def _rows_of_files(source: str, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    reported: set[str] = set()
-    for path in data_files(source):
-        name, suffix = source if path == Path(source).expanduser() else str(path), path.suffix.lower()
-        try:
-            if suffix == ".parquet":
-                from hpo.data.arrow_rows import parquet_rows
+def _rows_of_file(source: str, path: Path, columns: Sequence[str], reported: set[str]) -> Iterator[tuple[str, Any]]:
+    name, suffix = source if path == Path(source).expanduser() else str(path), path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            from hpo.data.arrow_rows import parquet_rows
 
-                rows, common = parquet_rows(name, path, _BATCH, reported), partition_columns(source, path)
-                yield from ((place, common | row) for place, row in rows) if common else rows
-            else:
-                with open_text(path) as file:
-                    separator = _USUAL_SEPARATORS.get(suffix)
-                    yield from csv_rows(name, file, columns, separator) if separator else json_rows(name, file)
-        except OSError as error:
-            raise DataError(f"Cannot read {name}: {error}") from error
+            rows, common = parquet_rows(name, path, _BATCH, reported), partition_columns(source, path)
+            yield from ((place, common | row) for place, row in rows) if common else rows
+        else:
+            with open_text(path) as file:
+                separator = _USUAL_SEPARATORS.get(suffix)
+                yield from csv_rows(name, file, columns, separator) if separator else json_rows(name, file)
+    except OSError as error:
+        raise DataError(f"Cannot read {name}: {error}") from error
 
 
 def _hub_batches(source: str, default_splits: tuple[str, ...]) -> Iterator[Any]:

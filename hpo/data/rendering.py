@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from hpo.config.schema import DataConfig
 from hpo.data.control_tokens import ControlTokens, is_escaped
+from hpo.data.image_text import ImageText, has_marks
+from hpo.data.message_parts import images_in, text_of
 from hpo.data.readers import Record
 from hpo.data.rows import STANDARD_ROLES
 from hpo.data.tool_use import (
@@ -21,6 +23,7 @@ from hpo.data.tool_use import (
     with_tools_described,
 )
 from hpo.errors import ConfigError, DataError
+from hpo.families.vision import Vision
 
 AgentTools = Callable[[Mapping[str, Any]], Sequence[Schema]]  # Maps a row's columns to its agent's tool schemas.
 _CHARACTERS_A_TOKEN = 8  # More than most text has, so text that fits is seldom tokenised twice.
@@ -38,19 +41,22 @@ def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [{"role": "user", "content": prompt}]
     # The templates of text models expect a string, and some print a list of parts as Python would.
     return [
-        message | {"content": "".join(part["text"] for part in message["content"])}
-        if isinstance(message.get("content"), list)
+        message | {"content": text_of(message)}
+        if isinstance(message.get("content"), list) and not images_in([message])
         else message
         for message in prompt
     ]
 
 
-def truncate(ids: np.ndarray, limit: int, mode: str) -> np.ndarray:
-    """Return at most `limit` ids, cutting on the left, on the right or in the middle."""
+def truncate(ids: np.ndarray, limit: int, mode: str, whole: Sequence[range] = ()) -> np.ndarray:
+    """Return at most `limit` ids, cutting on the left, on the right or in the middle. `whole` spans are not split."""
     if len(ids) <= limit:
         return ids
     head = {"left": 0, "right": limit, "middle": limit // 2}[mode]
-    return np.concatenate([ids[:head], ids[len(ids) - (limit - head) :]])
+    head = next((span.start for span in whole if span.start < head < span.stop), head)
+    tail = len(ids) - (0 if mode == "right" else limit - head)
+    tail = next((span.stop for span in whole if span.start < tail < span.stop), tail)
+    return np.concatenate([ids[:head], ids[tail:]])
 
 
 def apply_template(tokenizer: Any, messages: Sequence[dict[str, Any]], **options: Any) -> str:
@@ -69,10 +75,13 @@ class PromptRenderer:
         config: DataConfig,
         agent_tools: AgentTools | None = None,
         escapes_control_tokens: bool = True,
+        vision: Vision | None = None,
     ) -> None:
         """Set up rendering. `escapes_control_tokens` applies to agents' chats only: a row's prompt is never escaped."""
         self.tokenizer, self._config, self._agent_tools = tokenizer, config, agent_tools
         self.escapes_control_tokens = escapes_control_tokens
+        self.images = ImageText(vision, tokenizer, config) if vision else None
+        self.fetches_image_urls = config.fetch_image_urls
         self.uses_template = config.apply_chat_template
         has_template = tokenizer.chat_template or "chat_template" in config.apply_chat_template_kwargs
         if config.apply_chat_template and not has_template:
@@ -88,7 +97,7 @@ class PromptRenderer:
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """Tokenise whole prompts. A model that expects a BOS gets one, whether or not the text starts with it."""
-        if any(map(is_escaped, texts)):
+        if any(is_escaped(text) or has_marks(text) for text in texts):
             encoded = [self.encode_part(text) for text in texts]
         else:
             options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -97,6 +106,13 @@ class PromptRenderer:
 
     def encode_part(self, text: str) -> list[int]:
         """Tokenise a piece of text by itself, with no BOS."""
+        return (
+            self.images.encoded(text, self._encode_plain)
+            if self.images and has_marks(text)
+            else self._encode_plain(text)
+        )
+
+    def _encode_plain(self, text: str) -> list[int]:
         if is_escaped(text):
             return self.control_tokens.encode(text)
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -111,7 +127,9 @@ class PromptRenderer:
         return False
 
     def may_be_cut(self, prompt_ids: np.ndarray) -> bool:
-        return self._config.truncation != "error" and len(prompt_ids) == self._config.max_prompt_length
+        # A prompt that has lost a whole picture may be shorter than the limit.
+        is_at_limit = len(prompt_ids) == self._config.max_prompt_length or self.images is not None
+        return self._config.truncation != "error" and is_at_limit
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
@@ -149,7 +167,27 @@ class PromptRenderer:
 
     def _apply(self, messages: Sequence[dict[str, Any]], **more: Any) -> str:
         options = {"add_generation_prompt": True, **self._config.apply_chat_template_kwargs, **more}
-        return apply_template(self.tokenizer, messages, **options)
+        if self.images is None:
+            return apply_template(self.tokenizer, messages, **options)
+        if self._needs_parts:
+            messages = [
+                each | {"content": [{"type": "text", "text": text}]}
+                if isinstance(text := each.get("content"), str)
+                else each
+                for each in messages
+            ]
+        return self.images.rendered(messages, partial(apply_template, self.tokenizer, **options))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template loses a content that is a string, as those of some vision models do."""
+        question = [{"role": "user", "content": "Is this shown?"}]
+        try:
+            return "Is this shown?" not in apply_template(
+                self.tokenizer, question, **self._config.apply_chat_template_kwargs
+            )
+        except Exception:  # A template is a program. If it refuses parts too, that error says why.
+            return True
 
     def _render_row(self, record: Record) -> str:
         text = prompt = record.fields[self._config.prompt_key]
@@ -162,6 +200,10 @@ class PromptRenderer:
         if not text:
             raise DataError(f"{record.place}: the chat template renders this prompt as nothing.")
         for message in as_messages(prompt):  # Many templates pass over a role that they do not know.
-            if message["role"] not in STANDARD_ROLES and (message.get("content") or "").strip() not in text:
+            if (
+                message["role"] not in STANDARD_ROLES
+                and not images_in([message])
+                and text_of(message).strip() not in text
+            ):
                 raise DataError(f"{record.place}: the chat template leaves out the role {message['role']!r}.")
         return text

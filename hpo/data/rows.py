@@ -2,14 +2,18 @@
 
 import math
 import unicodedata
+from pathlib import Path
 from typing import Any
 
 from hpo.config.schema import DataConfig
 from hpo.data.cells import stored_object, stored_prompt, take_flattened
+from hpo.data.image_cells import CellReader, Spool
+from hpo.data.message_parts import images_in, is_image_part, refuse_media_columns, refuse_video_and_audio, with_sources
 from hpo.data.readers import Record
 from hpo.data.tool_use import TOOLS_COLUMN, reads_tools_column, row_tools
 from hpo.errors import DataError, did_you_mean
 
+_NO_IMAGES: tuple[Any, ...] = (None, "", "[]", [], 0, {})
 UNKNOWN_SOURCE = "unknown"
 STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
@@ -20,15 +24,23 @@ def known_columns(config: DataConfig) -> list[str]:
     return [*filter(None, named), "data_source", "reward_model", "extra_info", "agent_name", TOOLS_COLUMN]
 
 
-def standardise(record: Record, config: DataConfig) -> Record:
-    """Check the row and give it `data_source`, `extra_info` and `reward_model`, whose `ground_truth` may be missing."""
+def standardise(record: Record, config: DataConfig, folder: Path = Path(), spool: Spool | None = None) -> Record:
+    """Check the row and give it `data_source`, `extra_info` and `reward_model`, whose `ground_truth` may be missing.
+
+    Its images move into its messages, as `ImageSource`s. Paths start from `folder`, and bytes go to `spool`.
+    """
     fields = record.fields
     try:
         prompt = _required(fields, "prompt_key", config)
         prompt = fields[config.prompt_key] = stored_prompt(prompt) if isinstance(prompt, str) else prompt
         _check_prompt(prompt, config)
-        if (images := fields.get(config.image_key)) and images != "[]":
-            raise DataError(f"it has {config.image_key}, and hpo trains on text only.")
+        refuse_media_columns(fields)
+        if images_in(prompt) or fields.get(config.image_key) not in _NO_IMAGES:
+            if not config.apply_chat_template:
+                raise DataError("it has images, which need data.apply_chat_template=true.")
+            reader = CellReader(config.fetch_image_urls, folder, spool)
+            cells = fields.pop(config.image_key, None)
+            fields[config.prompt_key] = with_sources(prompt, cells, config.image_key, reader)
         if TOOLS_COLUMN in fields and reads_tools_column(config):
             row_tools(fields)  # Called only as a check. Reward managers get the column unchanged.
         label = None if config.label_key is None else _required(fields, "label_key", config)
@@ -47,7 +59,7 @@ def standardise(record: Record, config: DataConfig) -> Record:
         if isinstance(truth := fields["reward_model"].get("ground_truth"), float) and math.isnan(truth):
             raise DataError("the ground truth is NaN, which is how pandas writes one that is missing.")
     except DataError as error:
-        raise DataError(f"{record.place}: {error}") from None
+        raise type(error)(f"{record.place}: {error}") from None
     return record
 
 
@@ -98,8 +110,12 @@ def _check_message(message: Any, number: int) -> None:
     if isinstance(content := message.get("content"), str):
         return
     if isinstance(content, list):
-        if not all(map(_is_text_part, content)):
-            raise DataError(f"message {number} of the prompt has a part that is not text, and hpo trains on text only.")
+        for part in content:
+            refuse_video_and_audio(part)
+            if not (_is_text_part(part) or is_image_part(part)):
+                raise DataError(
+                    f"message {number} of the prompt has a part that is not text or an image: {part!r:.60}."
+                )
     elif content is not None or not message.get("tool_calls"):
         raise DataError(f"the content of message {number} of the prompt must be text, not {content!r:.60}.")
 

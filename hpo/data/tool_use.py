@@ -62,7 +62,9 @@ def with_tools_described(messages: Sequence[dict[str, Any]], tools: Sequence[Any
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]  # A template takes functions too.
     has_system = bool(messages) and messages[0]["role"] == "system"
     system = messages[0] if has_system else {"role": "system", "content": ""}
-    return [system | {"content": f"{system['content']}\n\n{describe_tools(schemas)}".lstrip()}, *messages[has_system:]]
+    own, added = system["content"], f"\n\n{describe_tools(schemas)}"
+    content = [*own, {"type": "text", "text": added}] if isinstance(own, list) else f"{own}{added}".lstrip()
+    return [system | {"content": content}, *messages[has_system:]]
 
 
 def with_call_objects(message: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from torch import Tensor
 
 from hpo.config.schema import Config
 from hpo.config.worker_schema import DTYPES
+from hpo.families.vision import VISION_KEY, takes_images
+from hpo.images.picture import Picture
+from hpo.models.loading import stored_config
 from hpo.plan.layout import Layout
 from hpo.registry import ENGINES
 
 register_engine = ENGINES.register
+NO_IMAGES = f"A request has images, and the engine was started without a vision tower ({VISION_KEY})."
 
 
 class StopReason(StrEnum):
@@ -46,6 +51,8 @@ class GenerationRequest:
     episode: str | None = None  # Identifies the episode, so that its next turn can reuse this turn's KV cache.
     may_go_on: bool = False  # Whether the episode may have another turn after this one.
     wants_experts: bool = False  # Whether the result must say which experts each token went to.
+    # The pictures that the prompt shows, in order. Their tokens have the negative ids of `hpo.images.token_ids`.
+    images: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,6 +78,11 @@ class EngineSetup:
     weights_follow: bool = False  # Whether `load_weights` precedes any request, so weights need not be read from disk.
     replica: int = 0
 
+    @cached_property
+    def shows_images(self) -> bool:
+        model = self.config.actor_rollout_ref.model
+        return takes_images(stored_config(model), model)
+
 
 class Engine(ABC):
     """A generator of samples from one version of the policy's weights at a time. All methods run on one event loop.
@@ -81,6 +93,7 @@ class Engine(ABC):
     # Whether the same requests, arriving together, always give bit-identical results. If so, the collector makes sure
     # that timing does not affect which requests arrive together.
     reproducible: bool = False
+    takes_images: bool = False  # Whether it reads `GenerationRequest.images`. If not, it is sent none.
 
     def __init__(self, setup: EngineSetup) -> None:
         self.setup = setup

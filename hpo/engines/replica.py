@@ -49,6 +49,10 @@ class RolloutWorker(Worker):
     def is_reproducible(self) -> bool:
         return self.engine.reproducible
 
+    @register(execute_mode=Execute.RANK_ZERO)
+    def takes_images(self) -> bool:
+        return self.engine.takes_images
+
     def start(self, requests: Mapping[int, GenerationRequest], cancelled: Iterable[int]) -> None:
         async def on_one_turn() -> None:  # Start all in one event-loop turn, so that the engine batches them together.
             for ticket, request in requests.items():

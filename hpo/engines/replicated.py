@@ -40,6 +40,7 @@ class ReplicatedEngine(Engine):
     def __init__(self, setup: EngineSetup, workers: "RayWorkerGroup") -> None:
         super().__init__(setup)
         self.reproducible = workers.is_reproducible()
+        self.takes_images = workers.takes_images()
         self._workers = workers
         self._replicas = [_Replica(rank) for rank in range(0, workers.world_size, setup.layout.workers_per_replica)]
         self._homes: dict[str | int, _Home] = {}

@@ -8,17 +8,37 @@ from typing import Any
 from hpo.config.worker_schema import ModelSource
 from hpo.families.adapter import FAMILIES
 from hpo.families.multimodal import is_trained_as_text, split_overrides, text_config
+from hpo.families.vision import VISIONS, language_config, takes_images, vision_of
 
 PACKABLE_FAMILIES = FAMILIES.built_in  # Plug-ins may add others to the registry.
+WHOLE = "whole_model"
 # verl scripts pick an attention kernel through override_config. hpo picks its own.
 ATTENTION_CHOICES = ("attn_implementation", "_attn_implementation")
 
 
 def packing_obstacle(config: Mapping[str, Any]) -> str | None:
     """Return why packing rows together would change this model's results, or None if it is exact."""
+    if vision := vision_of(config):
+        return vision(config).why_not_packed() or packing_obstacle(language_config(config))
     if adapter := FAMILIES.find(model_type := config.get("model_type")):
         return adapter(config).why_not_packed()
     return f"packing is not known to be exact for {model_type} models"
+
+
+def image_obstacle(config: Mapping[str, Any], model: ModelSource) -> str | None:
+    """Return why the model with this config.json cannot take the images that the run would show it, or None."""
+    if not takes_images(config, model):
+        return (
+            None
+            if not model.get("vision")
+            else (
+                f"hpo cannot show images to {model.path}, which is a {config.get('model_type')} model"
+                f"{' with code of its own' * bool(config.get('auto_map') and model.trust_remote_code)}. "
+                f"It can to these families: {', '.join(VISIONS.names())}."
+            )
+        )
+    reason = packing_obstacle(with_overrides(config, nested_overrides(config, model.override_config)))
+    return reason and f"Images need packed rows, which {model.path} cannot have, because {reason}."
 
 
 def split_obstacle(config: Mapping[str, Any], ulysses: int, key: str, ring: int = 1) -> str | None:
@@ -28,6 +48,7 @@ def split_obstacle(config: Mapping[str, Any], ulysses: int, key: str, ring: int 
             f"Sequence parallelism needs packed rows, and {reason}. "
             f"Set {key}.ulysses_sequence_parallel_size=1 and {key}.ring_attention_size=1."
         )
+    config = language_config(config)
     if reason := FAMILIES.get(config["model_type"])(config).why_not_split(ulysses, ring):
         return (
             f"{key}.ulysses_sequence_parallel_size={ulysses} with {key}.ring_attention_size={ring} cannot split this "
@@ -70,25 +91,52 @@ def _kept_layer_types(
 
 
 def local_model_config(model: ModelSource) -> dict[str, Any] | None:
-    """Return the config of the model that trains, with its overrides, or None if it is not on this machine yet."""
+    """Return the config of the model that trains, with its overrides, or None if it is not on this machine yet.
+
+    For a model that trains with its vision tower, that is the language model's, with the whole one under `WHOLE`.
+    """
+    if (stored := local_json(model, "config.json")) is None:
+        return None
+    overrides, trust = model.override_config, {"trust_remote_code": model.trust_remote_code}
+    if leaves_towers_out(stored, model):
+        stored, overrides = text_config(stored), split_overrides(stored, overrides)[0]
+    elif vision_of(stored | trust):
+        whole = with_overrides(stored, nested_overrides(stored, overrides))
+        return whole | trust if packing_obstacle(whole) else {**language_config(whole), **trust, WHOLE: whole}
+    return with_overrides(stored, overrides) | trust
+
+
+def leaves_towers_out(config: Mapping[str, Any], model: ModelSource) -> bool:
+    """Return whether a run builds only the language model of the multimodal model with this config.json."""
+    return is_trained_as_text(config, model.trust_remote_code) and not takes_images(config, model)
+
+
+def nested_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a whole multimodal model's overrides, with those of its language model merged into `text_config`."""
+    if not overrides or not isinstance(config.get("text_config"), Mapping):
+        return dict(overrides)
+    text, rest = split_overrides(config, overrides)
+    of_both = {name: value for name, value in text.items() if name in config}
+    return rest | of_both | {"text_config": with_overrides(config["text_config"], text)}
+
+
+def local_json(model: ModelSource, name: str) -> dict[str, Any] | None:
+    """Return the content of one of a model's files, or None if that is not on this machine or is damaged."""
     if model.path is None:
         return None
-    file: Any = Path(model.path).expanduser() / "config.json"
+    file: Any = Path(model.path).expanduser() / name
     if not file.is_file() and not is_local_path(model.path):
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            file = try_to_load_from_cache(model.path, "config.json")
+            file = try_to_load_from_cache(model.path, name)
         except ValueError:  # The hub does not allow this name.
             return None
     try:
         stored = json.loads(Path(file).read_text(encoding="utf-8"))
     except (OSError, TypeError, ValueError):  # Loading the model reports a damaged config.
         return None
-    overrides = model.override_config
-    if isinstance(stored, dict) and is_trained_as_text(stored, model.trust_remote_code):
-        stored, overrides = text_config(stored), split_overrides(stored, overrides)[0]
-    return with_overrides(stored, overrides) | {"trust_remote_code": model.trust_remote_code}
+    return stored if isinstance(stored, dict) else None
 
 
 def is_local_path(name: str) -> bool:

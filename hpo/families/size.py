@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from hpo.families.adapter import FAMILIES, Family
-from hpo.families.model_config import packing_obstacle
+from hpo.families.model_config import WHOLE, packing_obstacle
 from hpo.families.parts import Block, Heads
+from hpo.families.vision import Tower, vision_of
 
 _REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
@@ -24,6 +25,7 @@ class ModelSize:
     layers: int
     heads: tuple[Heads | None, ...]  # Those of each layer. A recurrent layer has none.
     blocks: tuple[Block, ...]  # Each layer's mixer and MLP together.
+    tower: Tower | None = None  # If the model is built with its vision tower.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "ModelSize | None":
@@ -34,9 +36,10 @@ class ModelSize:
         family = FAMILIES.get(name)(config)
         try:
             heads, blocks = tuple(map(family.heads, layers)), tuple(family.mixer(n) + family.mlp(n) for n in layers)
+            tower = vision(config[WHOLE]).tower() if (vision := vision_of(config.get(WHOLE, {}))) else None
         except (LookupError, TypeError):  # Loading the model reports a damaged config.
             return None
-        return cls(config, name, config["vocab_size"], config["hidden_size"], len(layers), heads, blocks)
+        return cls(config, name, config["vocab_size"], config["hidden_size"], len(layers), heads, blocks, tower)
 
     @property
     def head_size(self) -> int:
@@ -73,7 +76,11 @@ class ModelSize:
     def parameters(self, with_head: bool = True) -> int:
         embeddings = self.embedding * (2 if with_head and not self.is_tied else 1)
         outside = embeddings + self.hidden + self._count(self._family_adapter.outside_layers())
-        return outside + sum(map(self.layer_parameters, range(self.layers)))
+        return outside + self.tower_parameters + sum(map(self.layer_parameters, range(self.layers)))
+
+    @property
+    def tower_parameters(self) -> int:
+        return self.tower.parameters if self.tower else 0
 
     def layer_parameters(self, layer: int) -> int:
         return self._count(self.blocks[layer]) + self._family_adapter.norms_per_layer * self.hidden

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from hpo.attention.interface import IMPLEMENTATION
+from hpo.attention.interface import IMPLEMENTATION, language_model
 from hpo.families.adapter import FAMILIES, Family
 from hpo.parallel.sharding import layers_of
 
@@ -22,9 +22,9 @@ def compile_layers(model: Any) -> None:
     """Compile each layer, apart from what depends on the micro-batch's tree or on its routing."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_FORMS)
     AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(AttentionInterface()[IMPLEMENTATION]))
-    recurrent = (FAMILIES.find(model.config.model_type) or Family).recurrent_modules
+    recurrent = (FAMILIES.find(model.config.get_text_config().model_type) or Family).recurrent_modules
     compiler = _Compiler()
-    for layer in layers_of(model):
+    for layer in layers_of(language_model(model)):
         for name, module in layer.named_children():
             if type(module).__name__ in recurrent or name in ("experts", "router") or hasattr(module, "experts"):
                 _leave_eager(module)

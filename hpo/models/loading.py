@@ -16,8 +16,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from hpo.attention import interface as attention
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import ConfigError, did_you_mean
-from hpo.families.model_config import ATTENTION_CHOICES, packing_obstacle, with_overrides
+from hpo.families.model_config import (
+    ATTENTION_CHOICES,
+    leaves_towers_out,
+    nested_overrides,
+    packing_obstacle,
+    with_overrides,
+)
 from hpo.families.multimodal import is_trained_as_text, split_overrides, text_config
+from hpo.families.vision import VISIONS, Vision, vision_of
 from hpo.models.dequantising import can_dequantise
 from hpo.models.model_files import model_file
 from hpo.parallel.sharding import layers_of
@@ -65,7 +72,7 @@ def stored_config(model: ModelSource) -> dict[str, Any]:
 def multimodal_config(model: ModelSource) -> dict[str, Any] | None:
     """Return the config.json of a multimodal model of which only the language model trains, or else None."""
     stored = stored_config(model)
-    if not is_trained_as_text(stored, model.trust_remote_code):
+    if not leaves_towers_out(stored, model):
         return None
     return with_overrides(stored, split_overrides(stored, model.override_config)[1])
 
@@ -90,6 +97,9 @@ def load_model_config(model: ModelSource) -> Any:
         with loading_part(model, "config"):
             config = type(config.text_config).from_dict(text_config(whole))
         overrides = split_overrides(whole, overrides)[0]
+    elif overrides and _vision_adapter(model, config):
+        _overridden(model, config.text_config, split_overrides(config.to_dict(), overrides)[0])  # It checks the names.
+        overrides = nested_overrides(config.to_dict(), overrides)
     if can_dequantise(getattr(config, "quantization_config", None)):
         del config.quantization_config
     if not model.trust_remote_code and hasattr(config, "auto_map"):
@@ -121,6 +131,17 @@ def _outdates_layer_types(stored: Mapping[str, Any], overrides: Mapping[str, Any
     return bool(windows) or (isinstance(layers, int) and layers > len(stored.get("layer_types") or ()))
 
 
+def _vision_adapter(model: ModelSource, config: Any) -> type[Vision] | None:
+    own_code = {"auto_map": getattr(config, "auto_map", None), "trust_remote_code": model.trust_remote_code}
+    return vision_of({"model_type": config.model_type, **own_code})
+
+
+def class_with_lm_head(config: Any) -> Any:
+    """Return transformers' auto class for a policy. Most vision families have none among the causal models."""
+    is_whole = config.model_type in VISIONS.names() and not getattr(config, "auto_map", None)
+    return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+
+
 def why_not_packed(model: ModelSource, config: Any) -> str | None:
     return packing_obstacle(config.to_dict() | {"trust_remote_code": model.trust_remote_code})
 
@@ -145,13 +166,14 @@ def has_score_head(config: Any) -> bool:
     return is_classifier and config.num_labels == 1
 
 
-def _how_to_build(model: ModelSource, head: Head) -> tuple[Any, Any, str | None]:
+def _how_to_build(model: ModelSource, head: Head) -> tuple[Any, Any, Any]:
     """Return the class that builds the model, the model's config, and the name of its attention implementation."""
     config = load_model_config(model)
     scorer = "AutoModelForTokenClassification" if scores_each_token(config) else "AutoModelForSequenceClassification"
-    loader = getattr(transformers, {"tokens": "AutoModelForCausalLM", "score": scorer, None: "AutoModel"}[head])
+    loader = class_with_lm_head(config) if head == "tokens" else getattr(transformers, scorer if head else "AutoModel")
     if why_not_packed(model, config) is None:
-        return loader, config, attention.IMPLEMENTATION
+        beside_tower = {"": "sdpa", "vision_config": "sdpa", "text_config": attention.IMPLEMENTATION}
+        return loader, config, beside_tower if _vision_adapter(model, config) else attention.IMPLEMENTATION
     # transformers' default, SDPA, has no soft cap on the scores. For sinks it chooses eager attention by itself.
     return loader, config, "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
@@ -210,7 +232,7 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def is_packed(model: Any) -> bool:
-    return model.config._attn_implementation == attention.IMPLEMENTATION
+    return model.config.get_text_config()._attn_implementation == attention.IMPLEMENTATION
 
 
 def enable_gradient_checkpointing(model: Any) -> None:

@@ -1,7 +1,8 @@
 """LoRA through peft. The adapter goes into the transformers model in place, so that every fast path still applies."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,12 +35,17 @@ _VARIANTS = (
 )
 
 
-def add_adapter(model: Any, settings: ModelConfig, seed: int) -> None:
-    """Freeze the model and give it a new adapter, or the saved one. The model may be a skeleton."""
+def add_adapter(model: Any, settings: ModelConfig, seed: int, frozen: Sequence[nn.Module] = ()) -> None:
+    """Freeze the model and give it a new adapter, or the saved one. The model may be a skeleton.
+
+    The modules in `frozen` get no adapter.
+    """
     import peft  # Imported here, because the import takes a second that runs without LoRA need not spend.
 
     path = settings.lora_adapter_path and os.path.expanduser(settings.lora_adapter_path)  # noqa: PTH111
     config = _saved_config(path) if path else _new_config(model, settings)
+    if frozen and not path:
+        config.exclude_modules = _excluding(config.exclude_modules, model, frozen)
     with torch.random.fork_rng(devices=[]):
         try:
             peft.get_peft_model(model, config)
@@ -53,9 +59,20 @@ def add_adapter(model: Any, settings: ModelConfig, seed: int) -> None:
             raise ConfigError(
                 f"LoRA cannot be put on {name}. It takes linear layers, and not the embeddings, the head or experts."
             )
+    if any(map(_adapted_layers, frozen)):
+        raise ConfigError(f"The adapter {path} trains the vision tower, so freeze_vision_tower must be false.")
     _initialise(model, seed)
     if path:
         _load_weights(model, path)
+
+
+def _excluding(excluded: Any, model: Any, parts: Sequence[nn.Module]) -> str:
+    """Return a regex of the layers in these parts, and of those that peft's `exclude_modules` names already."""
+    inside = [rf"{re.escape(name)}\..*" for name, module in model.named_modules() if module in parts]
+    named = (
+        [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(excluded or ())]
+    )
+    return "|".join(f"(?:{pattern})" for pattern in (*named, *inside))
 
 
 def _initialise(model: Any, seed: int) -> None:
@@ -83,7 +100,9 @@ def _new_config(model: Any, settings: ModelConfig) -> Any:
     if targets in ("all-linear", ["all-linear"]):
         # List the layers: for a mixture of experts, peft would add the stacked expert weights, which are not layers.
         # peft also maps short names to those weights, so a dense layer or a shared expert needs a longer name.
-        shared = {name for name in short_names if experts and name in _EXPERT_PARTS}
+        # So does one that has the name of a convolution, as in a vision tower.
+        of_others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in linear}
+        shared = {name for name in short_names if name in of_others or (experts and name in _EXPERT_PARTS)}
         longer = {".".join(name.split(".")[-2:]) for name in linear if name.rpartition(".")[2] in shared}
         targets = sorted({*short_names, *longer} - shared)
     for target in targets if isinstance(targets, list) else ():  # peft silently skips a name that matches nothing.

@@ -16,7 +16,7 @@ def keep_float32_modules(model: Any) -> None:
 
     A router that scores in bfloat16 rounds close experts to a tie, and then chooses others than the engine does.
     """
-    names = (FAMILIES.find(model.config.model_type) or Family).float32_modules
+    names = (FAMILIES.find(model.config.get_text_config().model_type) or Family).float32_modules
     for part in model.modules():
         if type(part).__name__ in names:
             part.forward = partial(_without_autocast, part.forward)

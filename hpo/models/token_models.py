@@ -16,6 +16,7 @@ from hpo.attention.prefix_tree import PrefixTree
 from hpo.models.chunked_head import LogitTransform, chunked_head, log_probs_and_entropy
 from hpo.models.loading import is_packed
 from hpo.models.padding import is_causal, padded_groups
+from hpo.models.pass_images import MicroBatchImages
 from hpo.models.rope_limits import RopeLimits
 from hpo.models.row_routing import PassTokens, RowRouting
 from hpo.parallel.sequence_parallel import SequenceShare, share_of
@@ -35,6 +36,7 @@ class Rows:
     # Each response token's temperature, where NaN means the run's temperature. Empty if all tokens use the run's.
     temperatures: Sequence[np.ndarray] = ()
     routing: RowRouting | None = None  # Records or replays the experts. Without it, the routers are left alone.
+    images: MicroBatchImages | None = None  # In a run that shows the model images, even if these rows have none.
 
     def trained_among_responses(self) -> Tensor:
         """Return `mask` without its padding: one entry for each response token, in row order."""
@@ -72,6 +74,7 @@ class TokenModel(nn.Module):
     def _packed_states(self, rows: Rows) -> tuple[Tensor, SequenceShare]:
         """Return the hidden states that predict the trained tokens in this rank's share, and the share itself."""
         packed = pack(rows.prompts, rows.responses, rows.prefixes, rows.mask.device)
+        packed = rows.images.placed(packed) if rows.images else packed
         share = share_of(packed, packed.predictors[rows.trained_among_responses()], rows.split)
         self.tokens_computed += len(share.input_ids)
         routed: AbstractContextManager[None] = nullcontext()
@@ -82,7 +85,10 @@ class TokenModel(nn.Module):
                 self.model, PassTokens(places, length, rows.mask.device, share.group, share.tokens)
             )
         with routed, self._autocast(rows):
-            hidden = hidden_states(self.model, share.input_ids, share.position_ids, share.attention, share.recurrence)
+            embedded = rows.images.embedded(share.input_ids) if rows.images else None
+            hidden = hidden_states(
+                self.model, share.input_ids, share.position_ids, share.attention, share.recurrence, embedded
+            )
         return hidden.index_select(0, share.places), share
 
     def _padded(self, texts: Sequence[np.ndarray], pad_id: int = 0) -> Iterator[tuple[list[int], Tensor]]:
@@ -147,7 +153,7 @@ class ValueModel(TokenModel):
         super().__init__(model, compute_dtype)
         # A new head starts at zero, so the first advantages are the plain returns and depend on no seed.
         device = "cpu" if model.device.type == "meta" else model.device
-        self.value_head = nn.Linear(model.config.hidden_size, 1, device=device, dtype=torch.float32)
+        self.value_head = nn.Linear(model.config.get_text_config().hidden_size, 1, device=device, dtype=torch.float32)
         for name, weight in self.value_head.named_parameters():
             start = getattr(trained_head, name, None)
             weight.copy_(torch.zeros_like(weight) if start is None else start)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hpo.attention.interface import language_model
 from hpo.families.adapter import FAMILIES
 
 # Dense FLOP/s from the makers' data sheets. The float32 rates are without TF32. The first matching name is used.
@@ -40,7 +41,8 @@ class CostModel:
             share = mixing.experts_used / len(weight) if is_stack else 1
             return weight.numel() * share * (6 if weight.requires_grad else 4)
 
-        body = sum(flops(name, p) for name, p in model.base_model.named_parameters() if id(p) not in embeddings)
+        weights = language_model(model).named_parameters()
+        body = sum(flops(name, weight) for name, weight in weights if id(weight) not in embeddings)
         # The delta rule multiplies by its state three times: to recall a key's value, to write, and to read.
         return cls(body + 18 * mixing.state, 0 if head is None else flops("head", head.weight), 6 * mixing.pair_width)
 

@@ -40,7 +40,8 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
     """Return this rank's share. Tokens are divided among the ring's members, then within each one's Ulysses group."""
     device = packed.input_ids.device
     if split.size == 1:
-        attention, wanted = packed_attention(packed.segments, device), torch.ones_like(predictors, dtype=torch.bool)
+        attention = packed_attention(packed.segments, device, packed.both_ways)
+        wanted = torch.ones_like(predictors, dtype=torch.bool)
         whole = TreeRecurrence(packed.segments, device)
         return SequenceShare(packed.input_ids, packed.position_ids, attention, wanted, predictors, recurrence=whole)
     group, length = subgroup(split.size), len(packed.input_ids)
@@ -50,7 +51,7 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
     order = places_of([piece.own[-len(piece.queries) :] for pieces in dealt for piece in pieces], device)
     holder_order = order.argsort()
 
-    attention = packed_attention(dealt[group.rank() // split.ulysses], device)
+    attention = packed_attention(dealt[group.rank() // split.ulysses], device, packed.both_ways)
     if split.ring > 1:
         attention = RingAttention(attention, subgroup(split.ring, stride=split.ulysses), holder_order)
     if split.ulysses > 1:
@@ -58,7 +59,9 @@ def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> Se
     recurrence = UlyssesRecurrence(TreeRecurrence(segments, device), group) if split.ring == 1 else None
 
     own = order.chunk(split.size)[group.rank()]
-    input_ids, position_ids = (pad(part, (0, len(filler)))[own] for part in (packed.input_ids, packed.position_ids))
+    input_ids, position_ids = (
+        pad(part, (0, len(filler)))[..., own] for part in (packed.input_ids, packed.position_ids)
+    )
     places = holder_order[predictors] - group.rank() * len(own)
     wanted = (places >= 0) & (places < len(own))
     return SequenceShare(input_ids, position_ids, attention, wanted, places[wanted], group, own, recurrence)

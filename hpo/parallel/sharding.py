@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hpo.attention.interface import language_model
 from hpo.config.worker_schema import FSDPConfig
 from hpo.parallel.process_groups import subgroup
 from hpo.runtime.tensor_files import row_blocks
@@ -25,8 +26,11 @@ def layers_of(model: Any) -> list[nn.Module]:
     return [layer for layer in layers if isinstance(layer, GradientCheckpointingLayer) or type(layer).__name__ in names]
 
 
-def shard(module: Any, config: FSDPConfig, mesh: DeviceMesh, device: torch.device) -> None:
-    """Shard a model whose weights are on the meta device, and allocate memory for the shards."""
+def shard(module: Any, config: FSDPConfig, mesh: DeviceMesh, device: torch.device, runs_tower: bool = False) -> None:
+    """Shard a model whose weights are on the meta device, and allocate memory for the shards.
+
+    A vision tower that runs is gathered whole, with the embeddings. So each rank may run it any number of times.
+    """
     on_host = config.offload_policy and device.type != "cpu"
     offload = CPUOffloadPolicy() if on_host else OffloadPolicy()
     # Casting a layer's inputs would round RoPE's tables.
@@ -34,7 +38,7 @@ def shard(module: Any, config: FSDPConfig, mesh: DeviceMesh, device: torch.devic
     settings: dict[str, Any] = {"mesh": mesh, "offload_policy": offload}
     # A frozen model must reshard after the forward pass, since it has no backward pass to release gathered layers.
     reshard = config.reshard_after_forward or not any(weight.requires_grad for weight in module.parameters())
-    layers: list[Any] = layers_of(module.model)
+    layers: list[Any] = layers_of(language_model(module.model) if runs_tower else module.model)
     for layer in layers:
         fully_shard(layer, mp_policy=precision, reshard_after_forward=reshard, **settings)
     for head in module.float32_heads():

@@ -9,6 +9,8 @@ from hpo.config.schema import Config
 from hpo.config.validation import unknown_parts
 from hpo.families.adapter import FAMILIES
 from hpo.families.model_config import local_model_config
+from hpo.families.vision import VISIONS
+from hpo.plan.images import describe_images
 from hpo.plan.layout import Layout, Placement, cluster_address
 from hpo.plan.memory import describe_memory
 from hpo.plan.passes import Batching, Passes
@@ -33,6 +35,7 @@ def describe(plan: RunPlan) -> str:
             *describe_replay(config, passes),
             *_tokens(config, passes.actor.batching),
         ],
+        "Images": describe_images(config, plan.images),
         "Fast paths": _fast_paths(config, passes),
         "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
         "Warnings": _warnings(config, layout, model),
@@ -262,6 +265,7 @@ def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
     yield "The data's rows and their number, the model's weights, and the code of rewards and agents."
     if model is None:
         yield "Whether the fast paths are exact for this model: its config is not on this machine."
+        yield f"Whether it can take images, if the rows have any. These families can: {', '.join(VISIONS.names())}."
     elif config.plugins and not FAMILIES.find(model.get("model_type")):
         yield "Whether the plug-ins register this model's family, which would turn the fast paths on."
     if cluster_address(config):

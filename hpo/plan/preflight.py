@@ -10,6 +10,7 @@ from hpo.config.schema import Config
 from hpo.config.sources import source_kind
 from hpo.errors import missing_extra
 from hpo.families.model_config import is_local_path, local_model_config, split_obstacle
+from hpo.plan.images import image_obstacles
 from hpo.plan.layout import Layout
 from hpo.plan.roles import model_of, role_spec
 from hpo.plan.router_replay import replay_obstacles
@@ -18,7 +19,7 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
-    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config, layout)]
+    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config, layout), *image_obstacles(config)]
     return [*layout.obstacles(), *missing, *unfit, *_overwritten_model(config)]
 
 

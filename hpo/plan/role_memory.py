@@ -10,6 +10,7 @@ from hpo.config.schema import Config
 from hpo.config.worker_schema import FSDPConfig, ModelConfig
 from hpo.families.size import ModelSize
 from hpo.plan.budgets import head_chunk
+from hpo.plan.images import shows_images
 from hpo.plan.layout import Layout
 from hpo.plan.passes import Batching, Passes
 from hpo.plan.precision import stored_dtype, trains_all_weights
@@ -26,6 +27,8 @@ class _MicroBatch(NamedTuple):
     layer: float  # What one layer keeps for the backward pass.
     logits: float  # One chunk of logits.
     unfused: float  # What a recurrence in plain torch keeps besides. Its backward pass frees that as it goes.
+    tower_stream: float = 0  # The same for the vision tower, if the prompts are all images.
+    tower_layer: float = 0
 
 
 class RoleMemory:
@@ -48,7 +51,10 @@ class RoleMemory:
         self._trains_all = trains_all_weights(config, name)
         adapter = 4 * _adapter_parameters(self._trained, size) if self._trained else 0
         self._weights = (self._count * self._stored + adapter) / shards
-        self._gradients = self._weights if self._trains_all else adapter / shards
+        self._tower = size.tower if shows_images(role.model(config)) else None
+        self._trains_tower = not config.actor_rollout_ref.actor.freeze_vision_tower
+        frozen = 0 if self._trains_tower else size.tower_parameters * self._stored / shards
+        self._gradients = self._weights - frozen if self._trains_all else adapter / shards
 
     @property
     def idle(self) -> float:
@@ -79,7 +85,7 @@ class RoleMemory:
 
     def _forward(self, batching: Batching) -> dict[str, float]:
         micro, copies = self._fullest(batching, self._config.trained_prompts), self._copies(layers=2)
-        activations = max(micro.layer + micro.unfused, micro.logits)
+        activations = max(micro.layer + micro.unfused, micro.logits, micro.tower_layer)
         return {"weights": self._weights, "copies of weights": copies, "activations": activations}
 
     def _backward(self, batching: Batching, prompts: int) -> dict[str, float]:
@@ -94,7 +100,12 @@ class RoleMemory:
             copies += self._is_sharded * (4 + self._computed) * max(self._layer_counts)
         # The gradients that pass through a layer take about half as much as it keeps.
         working = max(1.5 * micro.layer + micro.unfused if recomputes else 0.5 * micro.layer, micro.logits)
-        return {"copies of weights": copies, "activations": kept + working}
+        images = 0.0
+        if self._tower and self._trains_tower:
+            images = self._tower.layers * (micro.tower_stream if recomputes else micro.tower_layer)
+            working = max(working, 1.5 * micro.tower_layer * recomputes)
+            copies += self._is_sharded * self._trains_all * (4 + self._computed) * self._tower.parameters
+        return {"copies of weights": copies, "activations": kept + working} | ({"images": images} if images else {})
 
     def _copies(self, layers: int) -> float:
         """Return the bytes of gathered or cast copies of the embeddings and of so many of the largest layers."""
@@ -120,7 +131,14 @@ class RoleMemory:
         chunk = min(head_chunk(self._device, size.vocabulary), rows * response)
         logits = self._has_head * chunk * size.vocabulary * BYTES_A_LOGIT
         stream = tokens * size.hidden * self._computed
-        return _MicroBatch(stream / split.size, layer / split.size, logits, unfused / split.size)
+        micro = _MicroBatch(stream / split.size, layer / split.size, logits, unfused / split.size)
+        if (tower := self._tower) is None:
+            return micro
+        a_number = math.ceil(rows / sharing) * prompt * tower.patches_a_token * self._computed / split.size
+        a_layer = (
+            8 * tower.hidden + 2 * tower.intermediate
+        )  # The norms' inputs and outputs, attention's, and the MLP's.
+        return micro._replace(tower_stream=a_number * tower.hidden, tower_layer=a_number * a_layer)
 
 
 def _adapter_parameters(model: ModelConfig, size: ModelSize) -> int:

@@ -1,11 +1,13 @@
 """The keys that were set and will have no effect, each with the reason, so that none is ignored silently."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hpo.config.correction import KEY as CORRECTION_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
 from hpo.families.model_config import ATTENTION_CHOICES
+from hpo.plan.images import may_show_images
 from hpo.plan.layout import Layout
 from hpo.plan.passes import Passes
 from hpo.plan.roles import role_spec, roles_of
@@ -27,7 +29,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     defaults = {name: value for name, value, _ in walk(Config())}
     rules = [*_absent_parts(config, passes), *_algorithm_rules(config), *_loss_rules(config, passes)]
     rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
-    rules += _episode_rules(config)
+    rules += [*_episode_rules(config), *_image_rules(config)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.values, passes.reward_model)}
     unused: dict[str, list[str]] = {}
@@ -143,6 +145,14 @@ def _episode_rules(config: Config) -> Iterator[_Rule]:
     yield is_other, "they are for tool_agent, which only a row's agent_name can now choose", tool_keys
 
 
+def _image_rules(config: Config) -> Iterator[_Rule]:
+    keys = _under("data", "mm_processor_kwargs", "image_patch_size", "max_image_pixels", "fetch_image_urls")
+    model = config.actor_rollout_ref.model
+    yield not may_show_images(model), "the model gets no images", [*keys, f"{_ROLLOUT}.limit_images"]
+    has_tower = may_show_images(replace(model, vision=None))
+    yield not has_tower, "the model has no vision tower that hpo trains", [f"{_ACTOR}.freeze_vision_tower"]
+
+
 def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     ray_keys = ["ray_kwargs", "trainer.placement_timeout", *["trainer.max_restarts"] * (layout.engine == "torch")]
     yield layout.launcher == "inline", "one worker runs without Ray", ray_keys
@@ -163,7 +173,7 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
 
 def _engine_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     theirs = ("enable_chunked_prefill", "enforce_eager", "disable_log_stats", "load_format")
-    theirs_keys = _under(_ROLLOUT, "tensor_model_parallel_size", "engine_kwargs", *theirs)
+    theirs_keys = _under(_ROLLOUT, "tensor_model_parallel_size", "engine_kwargs", "limit_images", *theirs)
     yield layout.engine == "torch", "it is for vLLM and SGLang", theirs_keys
     yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.enforce_eager"]
     yield not layout.engine_is_apart, "enable_resource_pool is false", _under(_ROLLOUT, *_POOL_KEYS)

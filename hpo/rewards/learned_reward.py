@@ -12,6 +12,7 @@ from hpo.batch.groups import Sample
 from hpo.config.schema import RewardConfig
 from hpo.config.worker_schema import ModelSource
 from hpo.data.control_tokens import ControlTokens
+from hpo.data.message_parts import images_in, text_of
 from hpo.data.rendering import apply_template
 from hpo.errors import ConfigError, DataError
 from hpo.models.loading import load_model_config, load_tokenizer, scores_each_token, why_not_packed
@@ -21,7 +22,7 @@ from hpo.workers.role import Role
 
 
 class RewardInputs:
-    """Turns an episode into the token ids that the reward model reads."""
+    """Turns an episode into the token ids that the reward model reads. It is shown no images."""
 
     def __init__(self, config: RewardConfig, policy_tokenizer: Any, escapes_control_tokens: bool = True) -> None:
         self._config, self._policy_tokenizer = config, policy_tokenizer
@@ -40,9 +41,11 @@ class RewardInputs:
         self.marks_response = is_pair and getattr(model, "type_vocab_size", 0) > 1
         self._limit = min(getattr(model, "max_position_embeddings", None) or np.inf, self._tokenizer.model_max_length)
         if self._is_packed:  # A decoder's tokenizer often states a shorter limit than the model was trained with.
-            self._limit = model.max_position_embeddings
+            self._limit = model.get_text_config().max_position_embeddings
         # transformers scores a decoder at its last non-padding token, and the padding token may also be the end token.
-        self._trailing = model.pad_token_id if self._is_packed and not scores_each_token(model) else None
+        self._trailing = (
+            model.get_text_config().pad_token_id if self._is_packed and not scores_each_token(model) else None
+        )
 
     def _check_input_tokenizer(self) -> None:
         name = self._config.model.input_tokenizer
@@ -63,6 +66,7 @@ class RewardInputs:
         context = 0
         if self._takes_ids:
             ids = np.concatenate([sample.trajectory.rows[0].prompt_ids, sample.trajectory.transcript_ids])
+            ids = ids[ids >= 0]
         else:
             encoded = self._render(sample)
             ids = np.array(encoded["input_ids"], dtype=np.int64)
@@ -79,8 +83,10 @@ class RewardInputs:
         return ids, context
 
     def _render(self, sample: Sample) -> Any:
-        response = self._policy_tokenizer.decode(sample.trajectory.transcript_ids, skip_special_tokens=True)
-        messages, escaped = sample.prompt.messages, self._escaped(response, sample.trajectory)
+        ids = sample.trajectory.transcript_ids
+        response = self._policy_tokenizer.decode(ids[ids >= 0], skip_special_tokens=True)
+        messages = [each | {"content": text_of(each)} if images_in([each]) else each for each in sample.prompt.messages]
+        escaped = self._escaped(response, sample.trajectory)
         if not self._tokenizer.chat_template:
             prompt = "\n\n".join(message.get("content") or "" for message in messages)
             options = {"verbose": False} | ({"split_special_tokens": True} if escaped != response else {})
@@ -99,7 +105,7 @@ class RewardInputs:
         """
         if not self._escapes or not (spelt := self._controls.spelt_in(response)):
             return response
-        observed = trajectory.transcript_ids[~trajectory.on_transcript(trajectory.sampled)].tolist()
+        observed = trajectory.plain(trajectory.transcript_ids)[~trajectory.on_transcript(trajectory.sampled)].tolist()
         text = self._policy_tokenizer.decode([each for each in observed if each not in self._policy_controls.by_id])
         return self._controls.escape(response, spelt - self._controls.special - self._controls.spelt_in(text))
 

@@ -14,11 +14,11 @@ def padded_view(samples: Sequence[Sample], pad_token_id: int, only_responses: bo
 
     An episode's response is its transcript, so a manager sees the same text however the episode is split into rows.
     """
-    responses = [sample.trajectory.transcript_ids for sample in samples]
+    responses = [sample.trajectory.plain(sample.trajectory.transcript_ids) for sample in samples]
     tensors = {"responses": pad_rows(responses, pad_token_id), "attention_mask": _ones(responses).long()}
     tensors["prompts"] = tensors["responses"][:, :0]
     if not only_responses:
-        prompts = [sample.trajectory.rows[0].prompt_ids for sample in samples]
+        prompts = [sample.trajectory.plain(sample.trajectory.rows[0].prompt_ids) for sample in samples]
         tensors["prompts"] = pad_rows(prompts, pad_token_id, left=True)
         tensors["input_ids"] = torch.cat([tensors["prompts"], tensors["responses"]], dim=1)
         tensors["attention_mask"] = torch.cat([_ones(prompts).flip(1), tensors["attention_mask"]], dim=1)

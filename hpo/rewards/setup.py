@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from hpo.config.schema import Config, RewardConfig
+from hpo.data.message_parts import text_of
 from hpo.data.readers import Record
 from hpo.data.rendering import as_messages
 from hpo.errors import ConfigError, DataError, as_config_error
@@ -96,7 +97,7 @@ def check_rows_suit_manager(records: Sequence[Record], manager: Any, prompt_key:
     if not isinstance(manager, AbstractRewardManager) or type(manager).check_row is AbstractRewardManager.check_row:
         return
     for record in records:
-        prompt = "\n".join([message.get("content") or "" for message in as_messages(record.fields[prompt_key])])
+        prompt = "\n".join(map(text_of, as_messages(record.fields[prompt_key])))
         try:
             manager.check_row(record.fields, prompt)
         except DataError as error:

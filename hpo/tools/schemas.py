@@ -4,10 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hpo.config.verl_aliases import NO_VIDEO
+from hpo.errors import ConfigError
+
 
 @dataclass
 class ToolResponse:
     text: str | None = None
+    image: list[Any] | None = None  # Each in any form that a row's image may have. They are shown before the text.
+    video: list[Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.video:
+            raise ConfigError(f"A tool has returned a video. {NO_VIDEO}.")
+        if not isinstance(self.image, list | None):
+            raise TypeError("The image of a ToolResponse must be a list, as in image=[picture].")
 
 
 class OpenAIFunctionToolSchema(dict[str, Any]):

@@ -15,12 +15,13 @@ from hpo.checkpoint.run_directory import RunDirectory, open_run_directory
 from hpo.collect.collector import Collector
 from hpo.collect.group_filters import configured_filters
 from hpo.collect.rollout import Rollout
-from hpo.data.dataset import PromptDataset, load_records
+from hpo.data.dataset import PromptDataset, has_images, load_records
 from hpo.data.readers import Record
 from hpo.data.rendering import PromptRenderer
 from hpo.data.sampler import PromptSampler
 from hpo.engines import EngineSetup
 from hpo.errors import ConfigError, DataError, WorkerError, printable
+from hpo.models.image_processing import load_vision, processor_template
 from hpo.models.loading import end_token_ids, load_model_config, load_tokenizer, why_not_packed
 from hpo.plan.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, RoleSpec, roles_with_models
 from hpo.plan.run_plan import RunPlan
@@ -85,6 +86,7 @@ class _Job:
         config = self._config = plan.config
         self._layout, self._passes, self._resources = plan.layout, plan.passes, resources
         self._tokenizer = load_tokenizer(config.actor_rollout_ref.model)
+        self._load_vision()
         self._agents = resources.enter_context(closing(Agents(config, self._tokenizer)))
         function = resources.enter_context(closing(start_reward_function(config)))
         self._manager = build_reward_manager(config, self._tokenizer, function)
@@ -100,8 +102,25 @@ class _Job:
         self._make_room: Callable[[], None] = lambda: None  # It suspends the engine, once there is one.
         self.owns_directory = False
 
+    def _load_vision(self) -> None:
+        model = self._config.actor_rollout_ref.model
+        self._vision = loaded[0] if (loaded := load_vision(model, self._config.data)) else None
+        if loaded:
+            self._tokenizer.chat_template = processor_template(model) or self._tokenizer.chat_template
+
+    def _records(self, training: bool) -> list[Record]:
+        """Read a data set. If it has images, the models will be built to take them."""
+        records, data = load_records(self._config.data, training), self._config.data
+        if shown := next((record for record in records if has_images([record], data)), None):
+            self._config = self._config.showing_images()
+            try:
+                self._load_vision()
+            except ConfigError as error:
+                raise ConfigError(f"{shown.place} has images. {error}") from None
+        return records
+
     def validate(self) -> Metrics:
-        dataset, directory = self._dataset(training=False), self._directory()
+        dataset, directory = self._dataset(self._records(training=False), training=False), self._directory()
         prepare_manager(self._manager)
         step, actor = directory.first_step, None
         if directory.resume or self._config.actor_rollout_ref.model.lora_adapter_path:
@@ -118,10 +137,11 @@ class _Job:
         return metrics
 
     def train(self) -> Metrics:
-        config = self._config
-        dataset = self._dataset(training=True)
+        records = self._records(training=True)
+        for_validation = self._records(training=False) if self._config.data.val_files else None
+        config, dataset = self._config, self._dataset(records, training=True)
         sampler, total_steps = self._sampler(len(dataset))
-        validation_set = self._dataset(training=False) if config.data.val_files else None
+        validation_set = None if for_validation is None else self._dataset(for_validation, training=False)
         directory = self._directory()
         prepare_manager(self._manager)
         if config.trainer.export_final or config.trainer.save_freq > 0:
@@ -146,8 +166,8 @@ class _Job:
                 logger.info(f"The trained model is in {state.export_final()}")
         return metrics
 
-    def _dataset(self, training: bool) -> PromptDataset:
-        records, remark = load_records(self._config.data, training), None
+    def _dataset(self, records: list[Record], training: bool) -> PromptDataset:
+        remark = None
         check_rows_suit_manager(records, self._manager, self._config.data.prompt_key)
         unrewarded = [record for record in records if self._agent_gives_rewards(record) is False]
         if not self._reward_inputs:
@@ -161,9 +181,15 @@ class _Job:
                 f"The agent rewards them all, so the reward {'model' if self._reward_inputs else 'function'} is unused."
             )
         dataset = PromptDataset(
-            records, self._tokenizer, self._config.data, lambda row: self._agents.for_row(row).prompt_tools()
+            records,
+            self._tokenizer,
+            self._config.data,
+            lambda row: self._agents.for_row(row).prompt_tools(),
+            self._vision,
         )
         dropped = f", after leaving out {dataset.dropped:,} that are too long" if dataset.dropped else ""
+        if dataset.image_tokens:
+            remark = f"A row's images take up to {dataset.image_tokens:,} tokens. {remark or ''}"
         kind = "Training" if training else "Validation"
         logger.info(f"{kind} data: {len(dataset):,} prompts{dropped}. {remark or ''}".strip())
         return dataset
@@ -240,7 +266,9 @@ class _Job:
             logger.info(f"This model takes the plain path, in padded batches that share no tokens, because {reason}.")
         setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=bool(actor))
         engine = self._launcher.start_engine(setup, actor.workers if actor else None)
-        renderer = PromptRenderer(self._tokenizer, config.data, escapes_control_tokens=self._escapes)
+        renderer = PromptRenderer(
+            self._tokenizer, config.data, escapes_control_tokens=self._escapes, vision=self._vision
+        )
         rollout = Rollout(config, engine, self._agents, scorer, end_token_ids(model, self._tokenizer), renderer)
         self._make_room = rollout.make_room
         return self._resources.enter_context(closing(rollout))

@@ -10,6 +10,7 @@ from hpo.config.loading import BASE_CONFIG
 from hpo.config.redaction import redact_message
 from hpo.config.schema import Config
 from hpo.config.validation import validate
+from hpo.data.survey import survey_images
 from hpo.errors import ConfigError, escape_unencodable_output, exit_on_error
 from hpo.plan.description import describe
 from hpo.plan.parts import learn_about_parts
@@ -27,10 +28,13 @@ def run_ppo(config: Config) -> dict[str, float]:
     escape_unencodable_output()
     use_edited_code()
     validate(config)  # A caller may have changed it since it was loaded.
+    images = survey_images(config) if config.trainer.dry_run else None
+    if images:
+        config = config.showing_images()
     if not config.trainer.dry_run:
         learn_about_parts(config)
     with placed(config) as layout:
-        return _show_and_run(RunPlan.resolve(config, layout))
+        return _show_and_run(RunPlan.resolve(config, layout, images))
 
 
 def _show_and_run(plan: RunPlan) -> dict[str, float]:

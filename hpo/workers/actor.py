@@ -28,7 +28,6 @@ from hpo.models.token_models import PolicyModel, Rows
 from hpo.plan.layout import Layout
 from hpo.plan.precision import export_dtype
 from hpo.protocol import DataProto
-from hpo.seeding import derive_seed
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
 from hpo.workers.model_worker import MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
@@ -61,8 +60,7 @@ class ActorWorker(TrainedWorker):
 
     def _build(self, load: SlicedLoader, stored: torch.dtype, computed: torch.dtype) -> PolicyModel:
         model = load(self._model_config, stored)
-        if self._model_config.uses_lora:
-            lora.add_adapter(model, self._model_config, derive_seed(self.config.trainer.seed, "lora", self.role))
+        self._choose_trained_weights(model)
         return PolicyModel(model, computed)
 
     @register(Dispatch.DP_COMPUTE)

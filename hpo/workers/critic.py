@@ -9,12 +9,10 @@ from hpo.batch.batch import Batch
 from hpo.config.schema import Config
 from hpo.errors import ConfigError
 from hpo.models.loading import has_score_head, load_model_config, load_tokenizer
-from hpo.models.lora import add_adapter
 from hpo.models.sliced_loading import SlicedLoader
 from hpo.models.token_models import Rows, ValueModel
 from hpo.plan.layout import Layout
 from hpo.protocol import DataProto
-from hpo.seeding import derive_seed
 from hpo.single_controller.base.decorator import Dispatch, register
 from hpo.workers.model_worker import MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
@@ -36,8 +34,7 @@ class CriticWorker(TrainedWorker):
         settings = self._model_config
         # A critic that starts from a reward model keeps that model's head.
         model = load(settings, stored, "score" if has_score_head(load_model_config(settings)) else None)
-        if settings.uses_lora:
-            add_adapter(model.base_model, settings, derive_seed(self.config.trainer.seed, "lora", self.role))
+        self._choose_trained_weights(model.base_model)
         if head := getattr(model, "score", None):
             load.read_now(head)
         return ValueModel(model.base_model, computed, head)

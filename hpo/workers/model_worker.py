@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -19,8 +19,10 @@ from hpo.errors import ConfigError
 from hpo.families.model_config import split_obstacle
 from hpo.models.compiling import compile_layers
 from hpo.models.cpu_matmul import use_fastest_matmul
+from hpo.models.image_encoder import ImageEncoder
 from hpo.models.loading import is_packed, load_model_config, own_device
 from hpo.models.mixed_precision import cast_weights_in_forward, keep_float32_modules
+from hpo.models.pass_images import MicroBatchImages, PassImages
 from hpo.models.row_routing import RecordRows, ReplayRows
 from hpo.models.sliced_loading import SlicedLoader, allocate, fill
 from hpo.models.token_models import Rows, TokenModel
@@ -97,6 +99,7 @@ class ModelWorker(Worker, ABC):
 
     pass_columns: tuple[str, ...] = ROW_COLUMNS
     replaying_methods: tuple[str, ...] = ()
+    reads_images = True
 
     def __init__(self, config: Config, layout: Layout, role: str, precision: FSDPConfig) -> None:
         self.config, self.layout = config, layout
@@ -131,8 +134,10 @@ class ModelWorker(Worker, ABC):
         if self.device.type == "cpu":
             use_fastest_matmul(module.model)
         self._origin, sources = loader.origin, loader.sources(module)
+        source = model_of(self.config, self._role)
+        self._images = ImageEncoder.of(module.model, source, self.config.data) if self.reads_images else None
         if mesh is not None:
-            shard(module, precision, mesh, self.device)
+            shard(module, precision, mesh, self.device, runs_tower=self._images is not None)
         else:
             allocate(module, self.device)
             if computed != stored:
@@ -189,7 +194,8 @@ class ModelWorker(Worker, ABC):
 
     def _micro_batches(self, data: DataProto) -> Iterator[MicroBatch]:
         split: SequenceSplit = data.meta_info["split"]
-        for places, tree in zip(data.meta_info["micro_batches"], data.meta_info["trees"], strict=True):
+        planned = zip(data.meta_info["micro_batches"], data.meta_info["trees"], self._images_of(data), strict=True)
+        for places, tree, images in planned:
             part = Batch.of(data[places])
             if places:
                 mask = pad_rows(part.response_mask).to(self.device, torch.bool)
@@ -199,7 +205,17 @@ class ModelWorker(Worker, ABC):
             else:  # The other ranks need this one's shards of each layer, so it runs one untrained token.
                 token = [np.zeros(1, dtype=np.int64)]
                 rows = Rows(token, token, [0], torch.zeros(1, 1, dtype=torch.bool, device=self.device), split)
-            yield MicroBatch(places, part, rows)
+            yield MicroBatch(places, part, replace(rows, images=images))
+
+    def _images_of(self, data: DataProto) -> Iterable[MicroBatchImages | None]:
+        of_rows = data.non_tensor_batch.get(Batch.images, [()] * len(data))
+        shown = [[each for row in places for each in of_rows[row]] for places in data.meta_info["micro_batches"]]
+        if self._images is None:
+            if any(shown):
+                raise ConfigError(f"The batch has images, which the {self._role}'s model does not take.")
+            return [None] * len(shown)
+        most_tokens = max((tree.tokens for tree in data.meta_info["trees"]), default=0)
+        return PassImages(self._images, most_tokens, self.is_sharded).by_micro_batch(shown)
 
     @torch.no_grad()
     def _infer(

@@ -13,6 +13,8 @@ from hpo.workers.model_worker import ModelWorker
 
 
 class RewardModelWorker(ModelWorker):
+    reads_images = False
+
     def __init__(self, config: Config, layout: Layout, marks_response: bool) -> None:
         self._marks_response = marks_response
         super().__init__(config, layout, "reward model", config.reward_model.fsdp_config)

@@ -80,9 +80,9 @@ class Role:
 
     def _inputs(self, method: str, batch: Batch, loss_columns: Sequence[str] = ()) -> Batch:
         """Return the columns that the workers have declared. It raises if the batch lacks one."""
-        temperatures = [Batch.temperatures] * batch.has(Batch.temperatures)
+        optional = filter(batch.has, (Batch.temperatures, Batch.images))
         experts = [Batch.experts] * (batch.has(Batch.experts) and method in self._traits.replaying_methods)
-        return batch.take([*self._traits.pass_columns, *temperatures, *experts, *loss_columns])
+        return batch.take([*self._traits.pass_columns, *optional, *experts, *loss_columns])
 
     def _totals(self, mini_batch: Batch) -> dict[str, Any]:
         tokens = dict(zip(mini_batch.episode, mini_batch.episode_tokens.tolist(), strict=True)).values()

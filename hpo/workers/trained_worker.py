@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,9 @@ from hpo.config.schema import Config
 from hpo.config.worker_schema import ActorConfig, CriticConfig, ModelConfig
 from hpo.errors import CheckpointError, HpoError
 from hpo.models.cpu_matmul import matmul
+from hpo.models.image_encoder import towers_of
 from hpo.models.loading import enable_gradient_checkpointing, recompute_norms
+from hpo.models.lora import add_adapter
 from hpo.models.optimizer import build_optimizer
 from hpo.models.token_models import Rows
 from hpo.parallel.flops import peak_flop_rate
@@ -61,6 +64,14 @@ class TrainedWorker(ModelWorker):
         trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
         self.parameters, seed = list(trained.values()), derive_seed(config.trainer.seed, "rounding", self.role)
         self.optimizer = self._offload.optimizer = build_optimizer(trained, own.optim, seed)
+
+    def _choose_trained_weights(self, model: Any) -> None:
+        """Add the adapter, if the role has one, and freeze the vision tower if that is asked for."""
+        frozen = towers_of(model) if self.config.actor_rollout_ref.actor.freeze_vision_tower else []
+        if self._model_config.uses_lora:
+            add_adapter(model, self._model_config, derive_seed(self.config.trainer.seed, "lora", self.role), frozen)
+        for tower in frozen:
+            tower.requires_grad_(False)
 
     @abstractmethod
     def _forward(self, rows: Rows) -> dict[str, Tensor]:

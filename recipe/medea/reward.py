@@ -61,8 +61,6 @@ class MedeaRewardManager(NaiveRewardManager):
         logger.info(f"Comments are embedded on {self.embedder.model.device}.")
 
     def check_row(self, fields: Mapping[str, Any], prompt: str) -> None:
-        if fields.get("videos"):
-            raise DataError("it has videos, and hpo trains on text only.")
         read_row(fields)
 
     def score_rows(self, data: DataProto) -> list[Any]:

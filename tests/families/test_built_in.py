@@ -9,9 +9,11 @@ import sys
 import pytest
 
 from hpo.families.model_config import PACKABLE_FAMILIES, packing_obstacle
+from hpo.families.vision import VISIONS
 from tests.support import tiny
 from tests.support.families import assert_family_is_exact
 from tests.support.runs import REPOSITORY
+from tests.support.vision import VISION_MODELS
 
 # Other tests need these families' tiny models without the window or the cap that their adapters declare.
 WINDOW = {"use_sliding_window": True, "sliding_window": tiny.WINDOW}
@@ -20,12 +22,14 @@ MORE_SETTINGS["gemma3_text"] = {"final_logit_softcapping": 2.0}
 
 
 def test_every_family_that_is_packed_is_tested():
-    assert {family for family, _ in tiny.PACKED_MODELS.values()} == set(PACKABLE_FAMILIES)
+    only_beside_a_tower = {f"{name}_text" for name in VISION_MODELS if "_vl" in name}
+    assert {family for family, _ in tiny.PACKED_MODELS.values()} | only_beside_a_tower == set(PACKABLE_FAMILIES)
+    assert VISION_MODELS.keys() == set(VISIONS.names())
 
 
 def test_the_manual_lists_every_family():
     listed = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/models.md").read_text()))
-    assert set(PACKABLE_FAMILIES) <= listed
+    assert {*PACKABLE_FAMILIES, *VISIONS.names()} <= listed
 
 
 @pytest.mark.parametrize("name", tiny.PACKED_MODELS)

@@ -6,7 +6,7 @@ import pytest
 from hpo.errors import ConfigError, DataError
 from recipe.medea import make_data, scoring
 from recipe.medea.reward import MedeaRewardManager
-from tests.support.recipes import assert_varied_rewards_reach_the_update, batch_of, fitted_model, scores_of
+from tests.support.recipes import assert_varied_rewards_reach_the_update, batch_of, fitted_model, run_script, scores_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_jsonl, write_jsonl
 
 VECTORS = {"x": (1, 0), "y": (0, 1), "a": (0.8, 0.6), "b": (1, 0)}
@@ -128,13 +128,29 @@ def test_a_run_gets_varied_rewards_and_says_what_it_does_not_use(job, task, caps
         ({"extra_info": {}}, "real_comments"),
         ({"extra_info": {"real_comments": "one"}}, "must be a list of texts"),
         ({"reward_model": {}}, "must be the label"),
-        ({"images": ["cover.jpg"]}, "text only"),
+        ({"videos": ["clip.mp4"]}, "frames as images"),
     ],
 )
 def test_rows_are_checked_at_load(job, task, change, message):
     rows = read_jsonl(task[0] / "val.jsonl")
     with pytest.raises(DataError, match=f"bad.jsonl, line 2: .*{message}"):
         job.run(*task[1], f"data.train_files={write_jsonl(job.folder / 'bad.jsonl', [rows[0], rows[1] | change])}")
+
+
+def test_a_cover_and_seven_frames_reach_a_vision_model(job, task, vision_folder, capsys):
+    make_data.main([str(job.folder / "data"), "--comments=2", "--train=4", "--val=1", "--images", "--image-size=16"])
+    settings = [f"{MODEL}.path={vision_folder()}", f"data.train_files={job.folder}/data/train.jsonl"]
+    settings += ["data.max_prompt_length=300", "data.max_response_length=4", f"{ACTOR}.entropy_coeff=0.1"]
+    metrics = job.run(*task[1], *settings)
+    assert "A row's images take up to 32 tokens" in capsys.readouterr().out
+    assert all(row["actor/grad_norm"] > 0 and row["rollout/logprob_diff_max"] < 1e-3 for row in metrics)
+
+
+def test_the_script_for_images_plans_to_share_them(tmp_path):
+    make_data.main([str(tmp_path), "--train=1", "--val=1", "--images", "--image-size=16"])
+    files = {"TRAIN_FILES": tmp_path / "train.jsonl", "VAL_FILES": tmp_path / "val.jsonl"}
+    plan = run_script("recipe/medea/train_vision.sh", "trainer.dry_run=true", **files)
+    assert "Qwen3-VL" in plan and "up to 8 images" in plan and "up to 24,576 tokens" in plan
 
 
 def test_an_embedder_that_does_not_load_stops_the_start(job, task):

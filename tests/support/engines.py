@@ -89,6 +89,7 @@ def trainer_log_probs(step, asked, result):
     step.on_ranks(lambda w: setattr(w.config.actor_rollout_ref.rollout, "temperature", asked.params.temperature or 1))
     columns = {"uid": ["a"], "prompt_ids": [asked.prompt_ids], "response_ids": [result.token_ids]}
     columns["response_mask"] = [np.ones(len(result.token_ids), dtype=bool)]
+    columns |= {"images": [asked.images]} if asked.images else {}
     batch = DataProto(non_tensor_batch={name: object_column(column) for name, column in columns.items()})
     return (
         step.roles["actor"]

@@ -6,6 +6,7 @@ from contextlib import closing
 from hpo.agents import Prompt, StopReason
 from hpo.agents.choosing import Agents
 from hpo.collect.rollout import Rollout
+from hpo.data.message_parts import images_in
 from hpo.data.rendering import PromptRenderer
 from hpo.registry import AGENTS, REWARD_MANAGERS
 from hpo.rewards.scoring import Scorer
@@ -17,6 +18,8 @@ AGENT, TURNS = f"{ROLLOUT}.agent", f"{ROLLOUT}.multi_turn"
 
 class Speaker(scripted.ScriptedEngine):
     """`script` is each turn's reply, or a function of the request. Text gets the end token; ids are as they are."""
+
+    takes_images = True
 
     def __init__(self, script, tokenizer):
         super().__init__(script)
@@ -37,14 +40,16 @@ def register(part):
     return f"{AGENT}.name={name}"
 
 
-def play(tokenizer, part, script, *overrides, reward=lambda **_: 7.0, config=None, draw=0, **fields):
+def play(tokenizer, part, script, *overrides, reward=lambda **_: 7.0, config=None, draw=0, vision=None, **fields):
     """One group, on `messages` or else the question "Q?". Returns its samples and the engine's requests."""
     config = config or quick_config([*([register(part)] if part else []), "data.max_response_length=4000", *overrides])
     escapes = config.actor_rollout_ref.rollout.agent.escape_control_tokens
-    renderer = PromptRenderer(tokenizer, config.data, escapes_control_tokens=escapes)
+    renderer = PromptRenderer(tokenizer, config.data, escapes_control_tokens=escapes, vision=vision)
     messages = fields.pop("messages", [{"role": "user", "content": "Q?"}])
     columns = {"data_source": "toy", "reward_model": {"ground_truth": "12"}, "extra_info": {}} | fields
-    prompt = Prompt(renderer.encode_texts([renderer.render(messages)])[0], columns, "row 1", messages)
+    prompt = Prompt(
+        renderer.encode_texts([renderer.render(messages)])[0], columns, "row 1", messages, images=images_in(messages)
+    )
     manager = REWARD_MANAGERS.get(config.reward_model.reward_manager)(tokenizer, compute_score=reward)
     engine, scorer = Speaker(script, tokenizer), Scorer(manager, config.reward_model, tiny.END)
     with closing(

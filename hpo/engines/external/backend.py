@@ -1,7 +1,7 @@
 """The interface that the server needs from vLLM or SGLang. All methods run on the server's event loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from hpo.engines.engine import SamplingParams
 from hpo.engines.external.transport import Shipment
+from hpo.images.picture import Picture
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,17 @@ class Progress:
 class Backend(ABC):
     @abstractmethod
     def generate(
-        self, name: str, prompt: list[int], params: SamplingParams, wants_experts: bool = False
+        self,
+        name: str,
+        prompt: list[int],
+        params: SamplingParams,
+        wants_experts: bool = False,
+        images: Sequence[Picture] = (),
     ) -> AsyncGenerator[Progress, None]:
-        """Yield a request's new tokens. With stop strings, yield them as they are sampled, for the server to check."""
+        """Yield a request's new tokens. With stop strings, yield them as they are sampled, for the server to check.
+
+        The prompt's ids are hpo's own, so those of its `images` are negative.
+        """
 
     @abstractmethod
     async def abort(self, names: list[str]) -> None:
@@ -52,7 +61,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def end_update(self) -> None:
-        """Finish loading, and forget all cached prefixes."""
+        """Finish loading, and forget all cached prefixes and features of images."""
 
     @abstractmethod
     async def run_on_model(self, function: str) -> list[Any]:

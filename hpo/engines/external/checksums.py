@@ -42,6 +42,8 @@ def of_model(model: torch.nn.Module) -> dict[str, int]:
 
 def _part(name: str) -> str:
     layer = re.search(r"\.(\d+)\.", name)
+    if re.search(r"vis(ion|ual)|projector|connector", name):
+        return f"vision layer {layer[1]}" if layer else "the vision tower's embeddings and projector"
     return f"layer {layer[1]}" if layer else "the embeddings and the head"
 
 
@@ -51,7 +53,7 @@ class WeightCheck:
     A part that differs at the first update is skipped from then on: the engine converts it, as in quantisation.
     """
 
-    def __init__(self, model: Any, ranks: int) -> None:
+    def __init__(self, model: Any, ranks: int, shows_images: bool = False) -> None:
         # With more ranks than KV heads, several ranks hold each head, unless the engine pads the heads with zeros.
         self._kv_copies = [copies for copies in range(1, ranks + 1) if ranks % copies == 0]
         names = stored_tensors(model).keys()
@@ -66,7 +68,7 @@ class WeightCheck:
         embedding = model.get_input_embeddings().weight
         self._embedding = next((name for name, weight in model.named_parameters() if weight is embedding), None)
         self._is_tied, self._sent_embedding = _HEAD not in names, 0
-        self._towers = unused_towers(model)  # SGLang builds these modules, but their weights are never updated.
+        self._towers = unused_towers(model, shows_images)  # SGLang builds these, but they are never updated.
         self._sent, self._sent_kv = Counter[str](), Counter[str]()
         self.checked_parts: set[str] | None = None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpo.engines.engine import (
+    NO_IMAGES,
     Engine,
     EngineSetup,
     Generation,
@@ -51,11 +52,15 @@ class ExternalEngine(Engine):
     process sees one version of the weights, and the engine is idle whenever the weights change.
     """
 
+    takes_images = True
+
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         self._transport, skeleton = open_transport(setup)
         self._shapes = shapes_of(skeleton)
-        self.check = checksums.WeightCheck(skeleton, setup.config.actor_rollout_ref.rollout.tensor_model_parallel_size)
+        self.check = checksums.WeightCheck(
+            skeleton, setup.config.actor_rollout_ref.rollout.tensor_model_parallel_size, setup.shows_images
+        )
         with ExitStack() as resources:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="hpo-engine-")))
             launch = prepare_launch(setup, skeleton, self._transport.gpus, folder)
@@ -76,6 +81,8 @@ class ExternalEngine(Engine):
     async def generate(self, request: GenerationRequest) -> Generation:
         if not len(request.prompt_ids) or request.params.max_tokens < 1:
             raise EngineError("A request needs at least one prompt token, and room for at least one new token.")
+        if request.images and not self.setup.shows_images:
+            raise EngineError(NO_IMAGES)
         call, result = _Call(request.request_id), None
         self._calls.add(call)
         try:

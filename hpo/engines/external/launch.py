@@ -11,10 +11,12 @@ from hpo.config.worker_schema import RolloutConfig
 from hpo.engines.engine import EngineSetup, engine_dtype
 from hpo.engines.external.environment import engine_environment
 from hpo.engines.external.gpu_share import SHARE_ARGUMENTS, Gpu, share_argument
+from hpo.engines.external.images import ImageSetup, prepare_images
 from hpo.engines.external.model_folder import copy_to_stable_path, needs_conversion, write_model
 from hpo.engines.external.routed_experts import RoutingLayout, routing_layout
 from hpo.engines.external.text_only import unused_towers
 from hpo.engines.torch_engine.kv_cache import KVShape, cache_budget
+from hpo.families.vision import Vision
 from hpo.seeding import derive_seed
 
 SHARED_MEMORY_BACKEND = "hpo_shared_memory"
@@ -29,6 +31,7 @@ class Launch:
     environment: dict[str, str]
     folder: Path  # A folder for temporary files, which is removed when the engine ends.
     routing: RoutingLayout | None = None  # It is set if the engine must report its experts.
+    images: ImageSetup | None = None  # It is set if the run shows the model images.
 
 
 def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folder: Path) -> Launch:
@@ -38,19 +41,32 @@ def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folde
         load_format = "dummy"  # Writing the converted weights to disk would be wasted.
     routing = routing_layout(setup, skeleton)
     write_model(skeleton, roles.model, folder / "model", with_weights=load_format != "dummy", engine=name)
+    images = prepare_images(setup, folder / "model")
     common = {
         "dtype": str(engine_dtype(setup.config, setup.layout)).removeprefix("torch."),
         "load_format": load_format,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not (images and name == "vllm"),  # Its processor of images needs the tokenizer.
         "trust_remote_code": roles.model.trust_remote_code,
     }
     if routing:
         common["enable_return_routed_experts"] = True
     arguments, variables = {"vllm": _for_vllm, "sglang": _for_sglang}[name](setup, skeleton, folder)
+    if images:
+        arguments |= _for_images(name, roles.rollout, images.vision, on_cpu=setup.layout.device == "cpu")
     own = {key: value for key, value in (roles.rollout.engine_kwargs.get(name) or {}).items() if value is not None}
     if gpus and SHARE_ARGUMENTS[name] not in own:
         arguments[SHARE_ARGUMENTS[name]] = share_argument(name, roles.rollout, gpus)
-    return Launch(name, common | arguments | own, engine_environment(variables, gpus, folder), folder, routing)
+    return Launch(name, common | arguments | own, engine_environment(variables, gpus, folder), folder, routing, images)
+
+
+def _for_images(engine: str, rollout: RolloutConfig, vision: Vision, on_cpu: bool) -> dict[str, Any]:
+    limit = {"image": rollout.limit_images} if rollout.limit_images else {}
+    if engine == "vllm":
+        return {"limit_mm_per_prompt": {"video": 0, **limit}}
+    arguments: dict[str, Any] = {"enable_multimodal": True, "limit_mm_data_per_request": limit or None}
+    if vision.attends_both_ways and not on_cpu:  # SGLang's other settings make a picture's tokens causal.
+        arguments |= {"attention_backend": "triton", "disable_cuda_graph": True, "chunked_prefill_size": -1}
+    return arguments
 
 
 def _load_format(name: str, weights_follow: bool) -> str:
@@ -75,8 +91,8 @@ def _for_vllm(setup: EngineSetup, skeleton: Any, folder: Path) -> tuple[dict[str
     # vLLM's raw log-probs ignore the temperature. Its processed ones apply the temperature, but also top-k and top-p.
     raw_are_exact = rollout.truncates and not reports_truncated_log_probs("vllm", rollout)
     arguments = {
-        "model": str(copy_to_stable_path(folder / "model", setup.replica)),
-        "language_model_only": bool(unused_towers(skeleton)),
+        "model": str(copy_to_stable_path(folder / "model", setup.replica, setup.shows_images)),
+        "language_model_only": bool(unused_towers(skeleton, setup.shows_images)),
         "seed": derive_seed(setup.config.trainer.seed, "engine", setup.replica) % 2**31,
         "tensor_parallel_size": ranks,
         "distributed_executor_backend": "mp" if ranks > 1 or on_cpu else "uni",

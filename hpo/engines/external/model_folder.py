@@ -32,6 +32,8 @@ def write_model(skeleton: Any, source: ModelSource, folder: Path, with_weights: 
     (folder / "generation_config.json").write_text("{}")
     config = json.loads((folder / "config.json").read_text())
     config |= {"eos_token_id": None, "architectures": [type(skeleton).__name__]}
+    if "text_config" in config:
+        config["text_config"]["eos_token_id"] = None
     config |= heads_by_kind(skeleton.config) if engine == "sglang" else {}
     (folder / "config.json").write_text(json.dumps(config))
     if with_weights and needs_conversion(source):
@@ -55,13 +57,13 @@ def write_model(skeleton: Any, source: ModelSource, folder: Path, with_weights: 
             (folder / file.name).symlink_to(file.resolve())
 
 
-def copy_to_stable_path(folder: Path, replica: int) -> Path:
+def copy_to_stable_path(folder: Path, replica: int, with_tokenizer: bool = False) -> Path:
     """Copy a model's folder to a path that depends on its content, since the path is in vLLM's compile cache key.
 
     Each replica gets its own path and cache entry, because replicas start together and vLLM writes some of an entry's
-    files in place. The tokenizer is left out, because it is large and the engines do not read it.
+    files in place. The tokenizer is large, and only a run with images needs it and the processor.
     """
-    files = sorted(file for file in folder.iterdir() if _is_read_by_vllm(file))
+    files = sorted(file for file in folder.iterdir() if _is_read_by_vllm(file) or (with_tokenizer and file.is_file()))
     content = [(file.name, str(file.readlink()) if file.is_symlink() else file.read_bytes()) for file in files]
     root = _vllm_cache_root() / f"hpo-models-{os.getuid()}"
     stable = root / f"{hashlib.sha256(repr(content).encode()).hexdigest()[:16]}-{replica}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hpo.attention.interface import language_model
 from hpo.config.engines import why_no_experts
 from hpo.engines.engine import EngineSetup
 from hpo.errors import ConfigError, EngineError
@@ -52,7 +53,8 @@ def routing_layout(setup: EngineSetup, skeleton: Any) -> RoutingLayout | None:
     per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     if not per_token:
         raise cannot_report("The model's config does not say how many experts a token goes to.")
-    has_experts = tuple(any(hasattr(part, "experts") for part in layer.modules()) for layer in layers_of(skeleton))
+    layers = layers_of(language_model(skeleton))
+    has_experts = tuple(any(hasattr(part, "experts") for part in layer.modules()) for layer in layers)
     return RoutingLayout(has_experts, per_token, str(routers.dtype).removeprefix("torch."))
 
 

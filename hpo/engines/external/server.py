@@ -63,7 +63,7 @@ class Server:
             sample.note_experts(0, self._routing.of_no_tokens())
         self._running[name] = asyncio.current_task()  # type: ignore[assignment]
         try:
-            stream = self.backend.generate(name, sample.context.tolist(), params, request.wants_experts)
+            stream = self.backend.generate(name, sample.context.tolist(), params, request.wants_experts, request.images)
             async with aclosing(stream):
                 async for progress in stream:
                     self._take(name, sample, progress, version)

@@ -4,8 +4,9 @@ import asyncio
 import base64
 import json
 import pickle
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from hpo.engines.external.backend import Backend, Progress
 from hpo.engines.external.launch import SGLANG_HOOKS, Launch
 from hpo.engines.external.transport import DEVICE_ARGUMENT, CudaHandles, SharedFile, Shipment
 from hpo.errors import ConfigError, EngineError
+from hpo.images.picture import Picture
+from hpo.images.token_ids import by_key, with_placeholders
 
 _WORTH_PRIMING = 64  # In prompt tokens. For shorter prompts, an extra pass costs more than prefilling each sample.
 _IDLE_SECONDS = 60
@@ -68,9 +71,26 @@ class SGLangBackend(Backend):
         self._engine, self._manager, self._launch = engine, engine.tokenizer_manager, launch
         # Per-request seeds need SGLang's slower sampler, so they are sent only in its deterministic mode.
         self._takes_seeds = launch.arguments.get("enable_deterministic_inference", False)
+        self._processed = lru_cache(maxsize=8)(self._process)  # The requests of a group arrive together.
         self._arriving: dict[tuple[int, ...], list[asyncio.Event]] = {}
 
-    async def _prime(self, prompt: list[int]) -> int:
+    async def _inputs(self, prompt: list[int], images: Sequence[Picture]) -> dict[str, Any]:
+        """Return a request's ids and pixels. Given a processor's output, SGLang does not tokenise the prompt again."""
+        if not images:
+            return {"input_ids": prompt}
+        assert self._launch.images is not None
+        ids = np.array(prompt)
+        # SGLang finds pictures by their placeholder, so it must not see one that the policy has sampled.
+        ids[ids == images[0].placeholder_id] = self._launch.images.neutral_id
+        pixels = await asyncio.to_thread(self._processed, tuple(images))
+        plain = with_placeholders(ids, by_key(images)).tolist()
+        return {"input_ids": plain, "image_data": [{"format": "processor_output", **pixels}]}
+
+    def _process(self, images: tuple[Picture, ...]) -> dict[str, Any]:
+        assert self._launch.images is not None
+        return dict(self._launch.images.processor(images=[[each.to_pil() for each in images]], return_tensors="pt"))
+
+    async def _prime(self, prompt: list[int], images: Sequence[Picture] = ()) -> int:
         """Cache a prompt that several requests share, since SGLang shares nothing within one prefill batch.
 
         The first request to arrive does this prefill, and gets the number of tokens computed. The others get 0.
@@ -87,14 +107,20 @@ class SGLangBackend(Backend):
             await asyncio.sleep(0.005)
             if not followers:
                 return 0
-            result = await self._engine.async_generate(input_ids=prompt, sampling_params={"max_new_tokens": 0})
+            inputs = await self._inputs(prompt, images)
+            result = await self._engine.async_generate(**inputs, sampling_params={"max_new_tokens": 0})
             return len(prompt) - result["meta_info"].get("cached_tokens", 0)
         finally:
             for done in self._arriving.pop(key):
                 done.set()
 
     async def generate(
-        self, name: str, prompt: list[int], params: SamplingParams, wants_experts: bool = False
+        self,
+        name: str,
+        prompt: list[int],
+        params: SamplingParams,
+        wants_experts: bool = False,
+        images: Sequence[Picture] = (),
     ) -> AsyncGenerator[Progress, None]:
         sampling = {
             "max_new_tokens": params.max_tokens,
@@ -105,7 +131,7 @@ class SGLangBackend(Backend):
             **({"sampling_seed": params.seed} if self._takes_seeds else {}),
         }
         request = io_struct.GenerateReqInput(
-            input_ids=prompt,
+            **await self._inputs(prompt, images),
             sampling_params=sampling,
             return_logprob=True,
             rid=name,
@@ -114,7 +140,7 @@ class SGLangBackend(Backend):
         )
         seen = 0
         try:
-            primed = await self._prime(prompt)
+            primed = await self._prime(prompt, images)
             async for result in self._manager.generate_request(request, None):
                 about = result["meta_info"]
                 new, ending = about.get("output_token_logprobs", [])[seen:], about["finish_reason"]
@@ -171,6 +197,8 @@ class SGLangBackend(Backend):
         _checked("take weights", await self._manager.update_weights_from_tensor(request, None))
 
     async def end_update(self) -> None:
+        if self._launch.images:
+            await self._call_hook("forget_images", "all")
         _checked("end a weight update", await self._manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
         await self._flush_when_idle()
 

@@ -1,12 +1,12 @@
-"""The parts of a multimodal model that text never passes through. The engines get no weights for them."""
+"""The parts of a multimodal model that text never passes through. Without images, engines get no weights for them."""
 
 from collections.abc import Set
 from typing import Any
 
 
-def unused_towers(model: Any) -> frozenset[str]:
-    """Return the names of the modules beside the language model, such as a vision tower and its projector."""
-    if model.config.get_text_config() is model.config:
+def unused_towers(model: Any, shows_images: bool = False) -> frozenset[str]:
+    """Return the names of the modules beside the language model, such as a vision tower, if no image goes there."""
+    if shows_images or model.config.get_text_config() is model.config:
         return frozenset()
     children = dict(model.base_model.named_children())
     others = frozenset(name for name, child in children.items() if child is not model.get_decoder())

@@ -52,7 +52,7 @@ class Transport:
         self._dtypes = {name: tensor.dtype for name, tensor in stored_tensors(skeleton).items()}  # Some stay float32.
         size = setup.layout.workers_per_replica
         self._group = object_subgroup(size) if size > 1 and device.type == "cuda" else None
-        self._towers = unused_towers(skeleton)
+        self._towers = unused_towers(skeleton, setup.shows_images)
         self.gpus: list[Gpu] = []
         if device.type == "cuda":
             self.release_memory()

@@ -7,7 +7,15 @@ from functools import partial
 
 from torch import Tensor
 
-from hpo.engines.engine import Engine, EngineSetup, Generation, GenerationRequest, engine_dtype, register_engine
+from hpo.engines.engine import (
+    NO_IMAGES,
+    Engine,
+    EngineSetup,
+    Generation,
+    GenerationRequest,
+    engine_dtype,
+    register_engine,
+)
 from hpo.engines.sample import Sample
 from hpo.engines.torch_engine.batcher import Batcher
 from hpo.engines.torch_engine.decoders import PlainDecoder, SharedPrefixDecoder
@@ -15,6 +23,7 @@ from hpo.engines.torch_engine.kv_cache import cache_budget
 from hpo.engines.torch_engine.small_batch_matmul import use_small_batch_matmul
 from hpo.engines.torch_engine.weight_copy import WeightCopy
 from hpo.errors import ConfigError, EngineError
+from hpo.models.image_encoder import ImageEncoder
 from hpo.models.loading import is_packed, load_model, load_skeleton, own_device
 from hpo.models.routing import routers_of
 from hpo.plan.budgets import GIB
@@ -27,6 +36,8 @@ _FOR_LESS_BESIDE = "Set actor_rollout_ref.actor.fsdp_config.param_offload and op
 
 @register_engine("torch")
 class TorchEngine(Engine):
+    takes_images = True
+
     def __init__(self, setup: EngineSetup) -> None:
         super().__init__(setup)
         rollout = setup.config.actor_rollout_ref.rollout
@@ -35,8 +46,9 @@ class TorchEngine(Engine):
         self._linears = use_small_batch_matmul(self.model, packs=True)
         self.reproducible = self.model.device.type == "cpu"
         budget = cache_budget(rollout, self.model.device)
+        self._images = ImageEncoder.of(self.model, setup.config.actor_rollout_ref.model, setup.config.data)
         self.batcher = Batcher(
-            SharedPrefixDecoder(self.model, budget, rollout.max_num_seqs, rollout.enable_prefix_caching)
+            SharedPrefixDecoder(self.model, budget, rollout.max_num_seqs, rollout.enable_prefix_caching, self._images)
             if is_packed(self.model)
             else PlainDecoder(self.model, budget),
             partial(setup.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False),
@@ -71,6 +83,8 @@ class TorchEngine(Engine):
     def _check(self, sample: Sample) -> None:
         if not len(sample.context) or sample.room < 1:
             raise EngineError("A request needs at least one prompt token, and room for at least one new token.")
+        if sample.request.images and self._images is None:
+            raise EngineError(NO_IMAGES)
         decoder = self.batcher.decoder
         if (needed := decoder.footprint([sample])) > decoder.budget_bytes:
             raise EngineError(

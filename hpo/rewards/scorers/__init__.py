@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hpo.errors import DataError
-from hpo.rewards.scorers import boxed, dapo, numbers, symbolic
+from hpo.rewards.scorers import boxed, dapo, geometry, numbers, symbolic
 
 Scorer = Callable[[str, str], Any]
 
@@ -16,7 +16,9 @@ _BY_NAME: dict[str, Scorer] = {
     "math_dapo": dapo.score,
     "math": dapo.score,
     "math_dapo_reasoning": dapo.score,
+    "hiyouga/geometry3k": geometry.score,
     "hpo/addition": numbers.last_number_score,
+    "hpo/dots": numbers.last_number_score,
 }
 _BY_PREFIX: dict[str, Scorer] = {"aime": dapo.score, "numina_": symbolic.score}
 
@@ -30,7 +32,7 @@ def scorer_for(data_source: str) -> Scorer:
             f"There is no default scorer for the data_source {data_source!r}. Known: {known}. "
             "For any other, set custom_reward_function.path."
         )
-    if scorer is symbolic.score:
+    if scorer in (symbolic.score, geometry.score):
         symbolic.require_math_verify()
     return scorer
 

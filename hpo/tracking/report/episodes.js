@@ -38,7 +38,14 @@ function episodeView(episode, group) {
   );
 }
 
+function thumbnailView(image, index) {
+  const about = `${image.size.join(" x ")} pixels, ${count(image.tokens, "token")}`;
+  const picture = el("img", { src: `data:image/jpeg;base64,${image.jpeg}`, alt: about, title: about });
+  return el("figure", {}, picture, el("figcaption", { class: "muted" }, `image ${index + 1}`));
+}
+
 function groupView(group) {
+  const more = group.more_images > 0 && span("muted", `and ${group.more_images} more`);
   const shown = group.episodes.length < group.size ? `${group.episodes.length} of ` : "";
   const about = span("muted", `${group.place} · ${shown}${count(group.size, "episode")}`);
   const label = group.label !== null && span("muted", "ground truth ", el("b", {}, group.label));
@@ -46,6 +53,7 @@ function groupView(group) {
     "group",
     div("spread", about, label),
     div("text prompt", partText(group.prompt)),
+    group.images && div("thumbnails", group.images.map(thumbnailView), more),
     group.episodes.map((episode) => episodeView(episode, group)),
   );
 }

@@ -12,6 +12,8 @@ import numpy as np
 from hpo.agents import Trajectory
 from hpo.batch.groups import Group, Sample
 from hpo.config.redaction import redact_message
+from hpo.images.token_ids import by_key
+from hpo.trainer.report.thumbnails import MOST_THUMBNAILS, GroupPictures, one_id_a_run
 
 _GROUPS, _EPISODES, _EPISODES_A_GROUP = 8, 32, 8
 _PROMPT_TOKENS, _EPISODE_TOKENS, _PARTS, _EXTRAS = 1024, 2048, 64, 16
@@ -25,6 +27,9 @@ class _Part:
     turn: int | None = None  # The number of the turn that this part ends, counted from 1.
     reward: float | None = None
 
+    def __post_init__(self) -> None:
+        self.ids = one_id_a_run(self.ids)
+
 
 def excerpts(groups: Sequence[Group], tokenizer: Any, trains: bool) -> list[dict[str, Any]]:
     """Return excerpts of the first groups, and of the first group with a failure."""
@@ -32,18 +37,20 @@ def excerpts(groups: Sequence[Group], tokenizer: Any, trains: bool) -> list[dict
     failing = next((group for group in groups if any(sample.error for sample in group.samples_and_baseline)), None)
     if failing and failing not in shown:
         shown[-1] = failing
-    return [_group(group, tokenizer, group.usable if trains else []) for group in shown]
+    return [_group(group, tokenizer, group.usable if trains else [], MOST_THUMBNAILS // len(shown)) for group in shown]
 
 
-def _group(group: Group, tokenizer: Any, trained: list[Sample]) -> dict[str, Any]:
+def _group(group: Group, tokenizer: Any, trained: list[Sample], thumbnails: int) -> dict[str, Any]:
     samples, prompt = _across_scores(group.samples_and_baseline), group.samples[0].prompt
     prompt_ids = next((row.prompt_ids for sample in samples for row in sample.trajectory.rows), prompt.token_ids)
     scores = [sample.score for sample in group.samples if not sample.is_dropped]
-    episodes = []
+    known = by_key(prompt.images) | {key: each for sample in samples for key, each in sample.trajectory.images.items()}
+    pictures, episodes = GroupPictures(tokenizer, known), []
+    shared = _decoded(_Part("context", prompt_ids), _PROMPT_TOKENS, pictures)
     for sample in samples:
         parts = _without_middle(list(_parts(sample.trajectory, prompt_ids, sample in trained)))
         room = _fair_share([len(part.ids) for part in parts if part.kind != "omitted"], _EPISODE_TOKENS)
-        described = _episode(sample) | {"parts": [_decoded(part, room, tokenizer) for part in parts]}
+        described = _episode(sample) | {"parts": [_decoded(part, room, pictures) for part in parts]}
         episodes.append(described | ({"baseline": True} if sample is group.baseline else {}))
     return {
         "uid": group.uid,
@@ -51,8 +58,9 @@ def _group(group: Group, tokenizer: Any, trained: list[Sample]) -> dict[str, Any
         "label": None if prompt.label is None else _shortened(prompt.label),
         "size": len(group.samples_and_baseline),
         "mean": mean(scores) if scores else None,  # Exact, so that equal scores equal their mean.
-        "prompt": _decoded(_Part("context", prompt_ids), _PROMPT_TOKENS, tokenizer),
+        "prompt": shared,
         "episodes": episodes,
+        **pictures.thumbnails(thumbnails),
     }
 
 
@@ -104,14 +112,14 @@ def _fair_share(lengths: list[int], budget: int) -> int:
     return max(lengths, default=0)
 
 
-def _decoded(part: _Part, room: int, tokenizer: Any) -> dict[str, Any]:
+def _decoded(part: _Part, room: int, pictures: GroupPictures) -> dict[str, Any]:
     room = 0 if part.kind == "omitted" else room
     described: dict[str, Any] = {"kind": part.kind, "trained": part.trained}
     if (cut := len(part.ids) - room) > 0:
         head, _, tail = np.split(part.ids, [room // 2, room // 2 + cut])
-        described |= {"text": tokenizer.decode(head), "cut": cut, "tail": tokenizer.decode(tail)}
+        described |= {"text": pictures.decode(head), "cut": cut, "tail": pictures.decode(tail)}
     else:
-        described["text"] = tokenizer.decode(part.ids)
+        described["text"] = pictures.decode(part.ids)
     if part.turn:
         described["turn"] = part.turn
     if part.reward is not None and math.isfinite(part.reward):

@@ -53,12 +53,12 @@ class Reporter:
                 atomic.write_text(Path(folder).expanduser() / f"{step}.jsonl", text)
 
     def _describe(self, step: int, sample: Sample) -> dict[str, Any]:
-        rows = sample.trajectory.rows
+        rows, plain = sample.trajectory.rows, sample.trajectory.plain
         own = {
             "input": self._tokenizer.decode(
-                rows[0].prompt_ids if rows else sample.prompt.token_ids, skip_special_tokens=True
+                plain(rows[0].prompt_ids if rows else sample.prompt.token_ids), skip_special_tokens=True
             ),
-            "output": self._tokenizer.decode(sample.trajectory.transcript_ids, skip_special_tokens=True),
+            "output": self._tokenizer.decode(plain(sample.trajectory.transcript_ids), skip_special_tokens=True),
             "gts": sample.prompt.label,
             "score": None if sample.is_dropped else sample.score,
             "step": step,

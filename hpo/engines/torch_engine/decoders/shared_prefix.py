@@ -17,9 +17,11 @@ from hpo.engines.torch_engine.decode_attention import PagedAttention
 from hpo.engines.torch_engine.decoders.base import Decoder, context_key, note_last_experts, want_experts
 from hpo.engines.torch_engine.kv_cache import KVPages
 from hpo.engines.torch_engine.page_tree import PageTree, Path, Snapshot
+from hpo.engines.torch_engine.prefill_images import Prefill, PrefillImages
 from hpo.engines.torch_engine.recurrent_state import DecodeRecurrence, PrefillRecurrence, StateRows
 from hpo.errors import ConfigError
 from hpo.models.chunked_head import LogitTransform
+from hpo.models.image_encoder import ImageEncoder
 from hpo.plan.budgets import PAGE_TOKENS
 from hpo.recurrent.sequences import upload
 
@@ -39,8 +41,17 @@ class SharedPrefixDecoder(Decoder):
     A sample takes pages as it grows. A recurrent state cannot be shared, so each sample has a copy of its context's.
     """
 
-    def __init__(self, model: Any, budget_bytes: int, max_samples: int = 256, reuses_prefixes: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        budget_bytes: int,
+        max_samples: int = 256,
+        reuses_prefixes: bool = True,
+        images: ImageEncoder | None = None,
+    ) -> None:
         super().__init__(model, budget_bytes)
+        self._images = PrefillImages(images) if images else None
+        self._shifts: dict[Sample, int] = {}  # With M-RoPE, a picture takes fewer positions than it has tokens.
         self._reuses_prefixes, self._transform = reuses_prefixes, LogitTransform.of(model)
         # Recurrent states get up to half of the budget. Up to half of that is for running samples.
         state_bytes = self.shape.state_bytes
@@ -96,6 +107,8 @@ class SharedPrefixDecoder(Decoder):
             snapshot = contexts[context_key(sample)].snapshot
             assert snapshot is not None and snapshot.hidden is not None
             hidden[sample] = snapshot.hidden
+            if self._images and sample.request.images and (shift := self._images.position_shift(sample)):
+                self._shifts[sample] = shift
             if sample not in prefilled:
                 self.states.write(row, snapshot.states)
             if snapshot.experts is not None:
@@ -113,7 +126,10 @@ class SharedPrefixDecoder(Decoder):
         new = [places[:, own] for places, own in zip(every, positions, strict=True)]
         (slots, places), (new_slots, new_places) = (upload(np.concatenate(each, 1), device) for each in (every, new))
         queries, keys = _end_to_end([*map(len, positions)]), _end_to_end([path.length for path in paths])
-        attention = packed_attention(list(map(Segment, queries, keys)), device)
+        samples, shown = [context.first for context in contexts], Prefill(np.concatenate(positions))
+        if self._images and any(sample.request.images for sample in samples):
+            shown = self._images.prefill(samples, [context.known for context in contexts], device)
+        attention = packed_attention(list(map(Segment, queries, keys)), device, shown.both_ways)
 
         def store_and_attend(
             query: Tensor,
@@ -133,8 +149,16 @@ class SharedPrefixDecoder(Decoder):
 
         ids = joined([context.first.context[context.known :] for context in contexts], device)
         recurrence = PrefillRecurrence(self.states, rows, [*map(len, positions)], device)
-        forward = partial(hidden_states, self.model, ids, joined(positions, device), store_and_attend, recurrence)
-        hidden, experts = self._with_experts(want_experts([context.first for context in contexts]), forward)
+        forward = partial(
+            hidden_states,
+            self.model,
+            ids,
+            upload(shown.positions, device),
+            store_and_attend,
+            recurrence,
+            shown.embedded,
+        )
+        hidden, experts = self._with_experts(want_experts(samples), forward)
         last_hidden = hidden[[span[-1] for span in queries]]
         for number, (context, path, span) in enumerate(zip(contexts, paths, queries, strict=True)):
             own = None
@@ -171,7 +195,10 @@ class SharedPrefixDecoder(Decoder):
             self.pages.move(*upload(moves, device))
         attention, recurrence = PagedAttention(self.pages, reads), DecodeRecurrence(self.states, slice(len(samples)))
         last_tokens = upload([sample.tokens[-1] for sample in samples], device)
-        forward = partial(hidden_states, self.model, last_tokens, attention.positions, attention, recurrence)
+        positions = attention.positions
+        if self._shifts:
+            positions = positions + upload([self._shifts.get(sample, 0) for sample in samples], device)
+        forward = partial(hidden_states, self.model, last_tokens, positions, attention, recurrence)
         hidden, experts = self._with_experts(want_experts(samples), forward)
         note_last_experts(samples, experts)
         for row, sample in enumerate(samples):
@@ -197,6 +224,7 @@ class SharedPrefixDecoder(Decoder):
     def _remove(self, samples: Collection[Sample], keeps_tokens: bool) -> None:
         for sample in samples:
             path = self._paths.pop(sample)
+            self._shifts.pop(sample, None)
             self.tree.release(path, path.length if keeps_tokens else len(sample.context))
         rows, staying = self._samples, len(self._paths)
         holes = [row for row in range(staying) if rows[row] not in self._paths]
@@ -208,6 +236,8 @@ class SharedPrefixDecoder(Decoder):
 
     def forget(self) -> None:
         self.tree.clear()
+        if self._images:
+            self._images.forget()
 
     def free_memory(self) -> None:
         self.tree.clear(keeps_capacity=False)

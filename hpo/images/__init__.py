@@ -1,0 +1,1 @@
+"""Pictures, and the ids that stand for their tokens. Nothing here imports torch."""
