@@ -53,3 +53,11 @@ def test_the_trees_benchmark_compares_each_workload_with_separate_rows(model_fol
     lines = capsys.readouterr().out.splitlines()
     assert [line.partition(":")[0] for line in lines] == ["system-prompt", "multi-turn", "nothing-shared"]
     assert "912 tokens" in lines[0] and "5,568 tokens" in lines[0]
+
+
+def test_the_images_benchmark_compares_with_separate_rows(vision_folder, capsys):
+    load("images.py")["main"](["--model", str(vision_folder()), "--side", "16"])
+    shared, separate = (
+        int(line.split(": ")[1].split()[0].replace(",", "")) for line in capsys.readouterr().out.splitlines()
+    )
+    assert separate - 8 * 32 >= 8 * (shared - 8 * 32) > 0

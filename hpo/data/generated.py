@@ -10,7 +10,7 @@ from hpo.errors import DataError
 from hpo.seeding import derive_seed
 
 _TEST_ROWS = 32
-_DOT_ROWS = {"dots/train": 240, "dots/test": 36}
+_DOT_ROWS = {"dots/train": 240, "dots/test": 32}
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
@@ -21,11 +21,11 @@ def generated_rows(name: str) -> Iterator[dict[str, Any]]:
 
 
 def _dots(name: str) -> Iterator[dict[str, Any]]:
-    """Yield pictures of one to six dots to count. Every row has the same text, so only the picture tells."""
+    """Yield pictures of one to four dots to count. Every row has the same text, so only the picture tells."""
     from PIL import Image, ImageDraw
 
     for number in range(_DOT_ROWS[name]):
-        draw, count = random.Random(derive_seed(name, number)), number % 6 + 1
+        draw, count = random.Random(derive_seed(name, number)), number % 4 + 1
         image = Image.new("RGB", (256, 256), "white")
         for cell in draw.sample(range(16), count):
             x, y = (64 * place + draw.randrange(4, 24) for place in divmod(cell, 4))

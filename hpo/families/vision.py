@@ -46,7 +46,8 @@ class Vision(ABC):
 
     def language_config(self) -> dict[str, Any]:
         """Return the config that the language model would have as a checkpoint of its own."""
-        return {**self.language_defaults, **text_config({"text_config": {}, **self.config})}
+        of_the_head = {name: self.config[name] for name in ("tie_word_embeddings",) if name in self.config}
+        return {**self.language_defaults, **text_config({"text_config": {}, **self.config}), **of_the_head}
 
     def why_not_packed(self) -> str | None:
         """Return why the whole model computes something else than its language model's adapter says, or None."""

@@ -52,13 +52,22 @@ class ImageEncoder:
             )
         return features
 
-    def embedded(self, ids: np.ndarray, features_of: Callable[[int], Tensor], device: torch.device) -> dict[str, Any]:
-        """Return the language model's inputs for these ids, which may hold any part of a picture."""
+    def embedded(
+        self, ids: np.ndarray, features_of: Callable[[int], Tensor], device: torch.device, shares: bool = True
+    ) -> dict[str, Any]:
+        """Return the language model's inputs for these ids, which may hold any part of a picture.
+
+        It asks for a picture's features once or, without `shares`, each time that the picture is shown.
+        """
         embeddings = language_model(self.model).get_input_embeddings()(upload(ids.clip(min=0), device))
         if not len(places := np.flatnonzero(ids < 0)):
             return {"inputs_embeds": embeddings[None]}
         keys, indices = keys_and_indices(ids[places])
-        distinct, numbers = np.unique(keys, return_inverse=True)
+        if shares:
+            distinct, numbers = np.unique(keys, return_inverse=True)
+        else:
+            is_first = np.concatenate([[True], np.diff(ids[places]) != -1])
+            distinct, numbers = keys[is_first], is_first.cumsum() - 1
         features = [features_of(key).to(embeddings.dtype) for key in distinct.tolist()]
         starts = np.cumsum([0, *(each.shape[1] for each in features)])
         targets, sources = upload(np.stack([places, starts[numbers] + indices]), device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,12 @@ class _Kept(NamedTuple):
 
 
 class PassImages:
-    def __init__(self, encoder: ImageEncoder, most_tokens: int, is_sharded: bool = False) -> None:
-        """A tower that trains keeps its activations between micro-batches for pictures of up to `most_tokens`."""
+    def __init__(self, encoder: ImageEncoder, most_tokens: int, is_sharded: bool = False, shares: bool = True) -> None:
+        """A tower that trains keeps its activations between micro-batches for pictures of up to `most_tokens`.
+
+        Without `shares`, it runs each time that a row shows a picture, which is the reference.
+        """
+        self.shares = shares
         self.encoder, self.most_tokens, self.is_sharded = encoder, most_tokens, is_sharded
         self.kept: dict[int, _Kept] = {}
 
@@ -57,7 +62,9 @@ class MicroBatchImages:
     def embedded(self, ids: Tensor) -> dict[str, Any]:
         """Return the language model's inputs for this rank's tokens. Only the pictures among those are encoded."""
         kept = self._pass.kept
-        inputs = self._encoder.embedded(ids.cpu().numpy(), lambda key: self._features(key, ids.device), ids.device)
+        inputs = self._encoder.embedded(
+            ids.cpu().numpy(), partial(self._features, device=ids.device), ids.device, self._pass.shares
+        )
         ended = [kept.pop(key) for key in list(kept) if key not in self._shown_later]
         owed = {each.features: each.stand_in.grad for each in ended if each.stand_in.grad is not None}
         if self._pass.is_sharded and torch.is_grad_enabled():
@@ -69,7 +76,7 @@ class MicroBatchImages:
         return inputs
 
     def _features(self, key: int, device: torch.device) -> Tensor:
-        kept, is_shown_later = self._pass.kept, key in self._shown_later
+        kept, is_shown_later = self._pass.kept, self._pass.shares and key in self._shown_later
         if key not in kept:
             features = self._encoder.features(self._pictures[key], device)
             held = features.shape[1] + sum(each.features.shape[1] for each in kept.values())

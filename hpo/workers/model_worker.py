@@ -215,7 +215,8 @@ class ModelWorker(Worker, ABC):
                 raise ConfigError(f"The batch has images, which the {self._role}'s model does not take.")
             return [None] * len(shown)
         most_tokens = max((tree.tokens for tree in data.meta_info["trees"]), default=0)
-        return PassImages(self._images, most_tokens, self.is_sharded).by_micro_batch(shown)
+        shares = data.meta_info.get("share_prefix", True)
+        return PassImages(self._images, most_tokens, self.is_sharded, shares).by_micro_batch(shown)
 
     @torch.no_grad()
     def _infer(

@@ -102,6 +102,7 @@ class Role:
             part, ends = data[rows], accumulate((len(tree.rows) for tree in trees), initial=0)
             part.meta_info |= {"micro_batches": [[*range(*span)] for span in pairwise(ends)], "split": batching.split}
             part.meta_info |= {"trees": [tree.renumbered() for tree in trees], "size_key": batching.key}
+            part.meta_info["share_prefix"] = batching.share_prefix
             parts += [part] * sharers
             order += rows
         results = getattr(self.workers, method)(parts)

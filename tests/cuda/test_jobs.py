@@ -13,6 +13,7 @@ from tests.support import tiny
 from tests.support.fake_cuda.jobs import run_job
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, without_timing
 from tests.support.steps import ALL_TERMS, GAE
+from tests.support.vision import image_settings
 
 REF = "actor_rollout_ref.ref"
 SHORT = "data.max_response_length=4"
@@ -44,6 +45,14 @@ def test_a_job_trains_in_bf16(gpu, job, model_folder, name):
     assert_trained(run.metrics)
     assert run.kernel_calls.keys() == (FUSED if is_packed else set())
     assert run.products[torch.bfloat16] > run.products.get(torch.float32, 0)  # RoPE, a value head and adapters.
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "gemma3", "idefics3"])
+def test_a_job_trains_on_images_in_bf16(gpu, job, vision_folder, name):
+    small_budget = f"{ACTOR}.ppo_max_token_len_per_gpu=56"  # Pictures then last from one micro-batch to the next.
+    run = gpu(run_job, job, *image_settings(job, vision_folder(name)), SHORT, ONE_STEP, small_budget, *ALL_TERMS)
+    assert_trained(run.metrics)
+    assert run.kernel_calls.keys() == FUSED
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"], ids=["packed", "plain"])

@@ -153,6 +153,13 @@ def test_the_tower_runs_once_for_each_distinct_picture_in_a_pass(vision_folder, 
     assert runs["forward"] == len(shown.pictures) == 4 and runs["backward"] <= 4
 
 
+def test_the_reference_path_encodes_a_picture_each_time(vision_folder):
+    step, runs = step_of(vision_folder(), f"{MODEL}.share_prefix=false", groups=[]), []
+    step.actor.module.model.model.visual.register_forward_hook(lambda *_: runs.append(1))
+    step.learn(groups_with_images(Shown(vision_folder()))[:2], 1)
+    assert len(runs) == 8
+
+
 def test_a_sampled_placeholder_is_an_ordinary_token(vision_folder):
     shown = Shown(vision_folder())
     group = scripted.group("0", shown.ids(noise(1)), [[PLACEHOLDER_ID, 5], [7, PLACEHOLDER_ID]], [0, 1])

@@ -98,10 +98,10 @@ def trainer_log_probs(step, asked, result):
     )
 
 
-def assert_agree(step, requests, results):
+def assert_agree(step, requests, results, atol=1e-3):
     for asked, result in zip(requests, results, strict=True):
         assert len(result.token_ids) > 0
-        np.testing.assert_allclose(result.log_probs, trainer_log_probs(step, asked, result), atol=1e-3)
+        np.testing.assert_allclose(result.log_probs, trainer_log_probs(step, asked, result), atol=atol)
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from hpo.tracking.samples_file import SamplesFile
 from hpo.trainer.report.excerpts import excerpts
 from tests.support.episodes import play
 from tests.support.runs import ROLLOUT, write_jsonl
+from tests.support.vision import Shown, noise
 
 MARKUP = '</script><!--<script>document.body.remove()</script><img src="x.png"> $style &amp;'
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
@@ -58,14 +59,15 @@ def show(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
     command = [browser, *FLAGS.split(), f"--user-data-dir={folder}", *["--no-sandbox"] * (os.geteuid() == 0)]
 
-    def shown(runs, fragment=""):
+    def shown(runs, fragment="", thumbnails=0):
         write_report(runs, page := folder / "page.html")
         done = subprocess.run([*command, f"{page.as_uri()}#{fragment}"], capture_output=True, text=True, timeout=100)
         # An exception would be logged there, and so would a request, which the page's policy refuses.
         assert done.returncode == 0 and "CONSOLE" not in done.stderr, done.stderr
         assert "default-src 'none'" in done.stdout
         body = done.stdout.partition("<body>")[2].partition('<script type="application/json"')[0]
-        assert not re.search(r"NaN|Infinity|undefined|<img|<script", body)
+        body, found = re.subn(r'<img src="data:image/jpeg;base64,[\w+/=]+"', "<thumbnail", body)
+        assert found == thumbnails and not re.search(r"NaN|Infinity|undefined|<img|<script", body)
         return body
 
     return shown
@@ -118,3 +120,14 @@ def test_a_run_that_ended_before_its_first_step_has_a_page(show, tmp_path):
         "No step was timed",
         "No samples were kept",
     ]
+
+
+def test_a_group_shows_thumbnails_of_its_pictures(show, vision_folder, tmp_path):
+    shown = Shown(vision_folder())
+    parts = [{"type": "image", "image": shown.picture(noise(seed))} for seed in (1, 2, 1)]
+    samples, _ = play(shown.tokenizer, None, ["A"], messages=[{"role": "user", "content": parts}], vision=shown.vision)
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "critic/score/mean": 1}])
+    SamplesFile(tmp_path).add(1, "training", excerpts([Group("0", samples)], shown.tokenizer, trains=True))
+    body = show([tmp_path], thumbnails=2)
+    assert texts(body, '<figcaption class="muted"') == ["image 1", "image 2"]
+    assert body.count("[image 1]") == 2 and "24 x 16 pixels, 6 tokens" in body

@@ -62,7 +62,8 @@ def prepare_launch(setup: EngineSetup, skeleton: Any, gpus: Sequence[Gpu], folde
 def _for_images(engine: str, rollout: RolloutConfig, vision: Vision, on_cpu: bool) -> dict[str, Any]:
     limit = {"image": rollout.limit_images} if rollout.limit_images else {}
     if engine == "vllm":
-        return {"limit_mm_per_prompt": {"video": 0, **limit}}
+        # To normalise pixels on the device, vLLM keeps constants that a weight update overwrites.
+        return {"limit_mm_per_prompt": {"video": 0, **limit}, "mm_device_do_normalize": False}
     arguments: dict[str, Any] = {"enable_multimodal": True, "limit_mm_data_per_request": limit or None}
     if vision.attends_both_ways and not on_cpu:  # SGLang's other settings make a picture's tokens causal.
         arguments |= {"attention_backend": "triton", "disable_cuda_graph": True, "chunked_prefill_size": -1}
@@ -139,7 +140,9 @@ def _for_sglang(setup: EngineSetup, skeleton: Any, folder: Path) -> tuple[dict[s
         "log_level": "warning" if rollout.disable_log_stats else "info",
         "enable_memory_saver": _sleeps(setup),
         "grammar_backend": "none",
-        "custom_weight_loader": [f"{SGLANG_HOOKS}.load_shared_file", f"{SGLANG_HOOKS}.run_on_model"],
+        "custom_weight_loader": [
+            f"{SGLANG_HOOKS}.{hook}" for hook in ("load_shared_file", "run_on_model", "forget_images")
+        ],
     }
     # SGLang's ranks would otherwise rendezvous through a store that listens on every interface.
     variables = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'store'}"}

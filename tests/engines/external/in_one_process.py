@@ -19,16 +19,6 @@ import torch
 
 from hpo.engines.external import checksums
 
-# SGLang's modules for the hybrids do not import unless these compiled kernels exist.
-_LOOKED_UP_AT_IMPORT = (
-    *("fused_sigmoid_gating_delta_rule_update", "fused_gdn_gating", "fused_sigmoid_mul", "fused_qk_gemma_rmsnorm"),
-    *("fused_qk_gemma_rmsnorm_with_gate", "fused_qkvzba_split_reshape_cat_contiguous"),
-)
-
-
-def missing_kernel(*_):
-    raise NotImplementedError("This build of SGLang has no compiled kernels.")
-
 
 @dataclass
 class Job:
@@ -157,8 +147,7 @@ def serve(engine):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     engine_class = {"vllm": VLLM, "sglang": SGLang}[engine]
-    for name in _LOOKED_UP_AT_IMPORT:
-        setattr(torch.ops.sgl_kernel, f"{name}_cpu", missing_kernel)
+    importlib.import_module("sgl_kernel")  # The placeholder, which also names the operators that models look up.
     # On a CPU that has these, vLLM would call kernels that its AVX2 build lacks.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     for module in engine_class.modules:

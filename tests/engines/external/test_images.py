@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -40,9 +41,11 @@ def test_an_engine_agrees_with_the_trainer_before_and_after_an_update(engine, fa
     contexts = [shown.ids("Look", noise(seed), "and", noise(3, 16, 40)) for seed in (1, 2)]
     contexts += [shown.ids("Only text"), shown.ids(noise(1), noise(1))]
     requests = [asking(shown, ids, temperature=0) for ids in contexts] + [asking(shown, contexts[0], seed=1)]
+    # vLLM scales pictures by torchvision, whose pixels differ from Pillow's by a level. These of Qwen need no scaling.
+    agree = partial(assert_agree, step, atol=1e-2 if name == "vllm" and "qwen" not in family else 1e-3)
     with closing(Driven(step, shown.tokenizer)) as driven:
         before = driven.generate(requests)
-        assert_agree(step, requests, before)
+        agree(requests, before)
         assert abs(before[0].log_probs[0] - before[1].log_probs[0]) > 1e-3  # One text, and pictures of one size.
 
         # From the caches, one at a time, and then with a picture in an observation.
@@ -50,18 +53,18 @@ def test_an_engine_agrees_with_the_trainer_before_and_after_an_update(engine, fa
             np.testing.assert_allclose(driven.generate([asked])[0].log_probs, first.log_probs, atol=1e-4)
         reply = before[0].token_ids[before[0].token_ids < 256]
         later = [asking(shown, np.concatenate([contexts[0], reply, shown.ids(noise(seed))])) for seed in (5, 6)]
-        assert_agree(step, later, driven.generate(later))
+        agree(later, driven.generate(later))
 
         stray = [asking(shown, np.concatenate([[PLACEHOLDER_ID], contexts[0], [PLACEHOLDER_ID, 5]]))]
         (result,) = driven.generate(stray)
         if name != "sglang":  # SGLang is given another token in a sampled placeholder's place.
-            assert_agree(step, stray, [result])
+            agree(stray, [result])
         assert len(result.token_ids) == 6
 
         step.learn(groups_with_images(shown), 1)
         assert np.abs(trainer_log_probs(step, requests[0], before[0]) - before[0].log_probs).max() > 0.05
         driven.sync(1, sleep=False)  # Sleep would clear the caches too.
-        assert_agree(step, requests, driven.generate(requests))
+        agree(requests, driven.generate(requests))
 
 
 def test_the_torch_engine_encodes_a_picture_once_until_the_weights_change(vision_folder):

@@ -1,0 +1,170 @@
+"""Whole runs on images: their plans, checkpoints and exports."""
+
+import os
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoImageProcessor
+
+from hpo.checkpoint.export import export_checkpoint
+from hpo.errors import ConfigError, DataError
+from hpo.models.image_encoder import towers_of
+from hpo.rewards.scorers import default_compute_score
+from hpo.trainer.main_ppo import main, run_ppo
+from tests.support import tiny
+from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config, read_jsonl, without_timing, write_jsonl
+from tests.support.vision import file_bytes, image_settings, load_whole, noise
+
+
+def assert_trained(metrics):
+    steps = [row for row in metrics if "actor/grad_norm" in row]
+    assert steps and all(row["actor/grad_norm"] > 0 and row["rollout/logprob_diff_max"] < 1e-3 for row in steps)
+
+
+def tower_of(model):
+    return torch.cat([weight.flatten() for tower in towers_of(model) for weight in tower.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("qwen2_5_vl", []),
+        ("qwen3_vl_moe", [f"{ACTOR}.router_replay.mode=R3"]),
+        ("qwen3_5", []),
+        ("qwen3_5", [f"{MODEL}.lora_rank=2"]),
+        ("gemma3", [f"{ACTOR}.use_kl_loss=true"]),
+        ("idefics3", [f"{MODEL}.lora_rank=2"]),
+    ],
+)
+def test_a_run_trains_the_tower_and_exports_it_with_the_processor(job, vision_folder, name, more):
+    model = vision_folder(name)
+    assert_trained(job.run(*image_settings(job, model), *more, "trainer.save_freq=1", "trainer.total_training_steps=1"))
+    export_checkpoint(job.folder / "run", job.folder / "exported")
+    final, exported = (load_whole(job.folder / each) for each in ("run/final", "exported"))
+    assert tower_of(final).equal(tower_of(exported)) and not tower_of(final).equal(tower_of(load_whole(model)))
+    for folder in ("run/final", "exported"):
+        assert (
+            AutoImageProcessor.from_pretrained(job.folder / folder).size
+            == AutoImageProcessor.from_pretrained(model).size
+        )
+        assert (job.folder / folder / "processor_config.json").exists()
+
+
+def test_a_resumed_run_is_the_same_and_its_samples_are_text(job, vision_folder):
+    settings = [*image_settings(job, vision_folder("qwen3_5")), "trainer.save_freq=1", "trainer.test_freq=2"]
+    settings += [f"data.val_files={job.folder}/images.jsonl", f"trainer.rollout_data_dir={job.folder}/samples"]
+    whole = job.run(*settings, name="whole")
+    resume = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={job.folder}/whole/global_step_1"]
+    assert without_timing(job.run(*settings, *resume))[-1] == without_timing(whole)[-1]
+    assert job.has_same_weights("whole", "run")
+    assert all("Which?" in sample["input"] for sample in read_jsonl(job.folder / "samples/1.jsonl"))
+    assert any(
+        group.get("images") for line in read_jsonl(job.folder / "whole/samples.jsonl") for group in line["groups"]
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "idefics3"])
+def test_one_pixel_is_a_picture_and_a_reward_model_reads_the_text(job, vision_folder, tokenizer, name):
+    settings = image_settings(job, vision_folder(name))
+    for file in job.folder.glob("*.png"):
+        noise(1, 1, 1).save(file)
+    judge = tiny.save_reward_model("llama", tokenizer, job.folder / "judge")
+    assert_trained(
+        job.run(
+            *settings, "reward_model.enable=true", f"reward_model.model.path={judge}", "trainer.total_training_steps=1"
+        )
+    )
+
+
+def test_generation_may_run_ahead(job, vision_folder):
+    settings = [
+        "async_training.max_staleness=2",
+        "async_training.partial_rollout=true",
+        "trainer.total_training_steps=4",
+    ]
+    assert_trained(job.run(*image_settings(job, vision_folder()), *settings))
+
+
+def test_two_workers_train_what_one_does(job, vision_folder, cluster):
+    settings = [*image_settings(job, vision_folder()), "trainer.total_training_steps=1"]
+    (one,), (two,) = job.run(*settings), job.run(*settings, "trainer.n_gpus_per_node=2", name="two")
+    assert two["actor/grad_norm"] == pytest.approx(one["actor/grad_norm"], rel=1e-4)
+
+
+def test_a_model_that_cannot_see_is_refused_with_the_row(job, model_folder, vision_folder):
+    with pytest.raises(ConfigError, match=r"images.jsonl, line 1 has images.*a llama model.*qwen3_vl"):
+        job.run(*image_settings(job, model_folder()))
+    with pytest.raises(DataError, match=r"line 1: it has images, and .*model.vision is false"):
+        job.run(*image_settings(job, vision_folder()), f"{MODEL}.vision=false")
+
+
+def dry_run(job, capsys, *settings):
+    run_ppo(quick_config(job.arguments(*settings, "trainer.dry_run=true")))
+    return capsys.readouterr().out
+
+
+def test_the_plan_counts_image_tokens_and_says_what_would_stop(job, vision_folder, model_folder, capsys):
+    settings = image_settings(job, vision_folder("qwen3_5"))
+    plan = dry_run(job, capsys, *settings)
+    assert "up to 2 images, which take up to 12 tokens of data.max_prompt_length=100" in plan
+    assert "The vision tower trains" in plan and "would stop" not in plan
+    assert "leaves no room" in dry_run(job, capsys, *settings, "data.max_prompt_length=12")
+    assert "cannot show images to" in dry_run(job, capsys, *image_settings(job, model_folder()))
+    assert "Images" not in dry_run(job, capsys, settings[0])
+    unused = dry_run(job, capsys, "data.image_patch_size=16", f"{ACTOR}.freeze_vision_tower=true")
+    assert "data.image_patch_size=16: the model gets no images" in unused and "freeze_vision_tower=True: " in unused
+
+
+def test_a_dry_run_refuses_video_and_audio(job, capsys):
+    file = write_jsonl(job.folder / "clips.jsonl", [{"prompt": "<video>What?", "videos": ["a.mp4"]}])
+    with pytest.raises(DataError, match=r"clips.jsonl, line 1: it has videos.*frames as images"):
+        dry_run(job, capsys, f"data.train_files={file}")
+    for key in ("data.video_key=videos", "data.audio_key=audios"):
+        with pytest.raises(SystemExit):
+            main([key, "trainer.dry_run=true"])
+        assert "frames as images" in capsys.readouterr().err
+
+
+def test_the_quickstart_runs_on_a_tiny_model(job, vision_folder):
+    settings = [f"{MODEL}.path={vision_folder('idefics3')}", f"trainer.default_local_dir={job.folder}/run"]
+    settings += ["trainer.total_training_steps=1", "data.val_max_samples=2", f"{ROLLOUT}.n=2", "trainer.device=cpu"]
+    main(["--config-name", "quickstart_vision", *settings])
+    assert "val-core/hpo/dots/acc/mean@1" in job.metrics()[-1] or "val-core/hpo/dots/reward/mean@1" in job.metrics()[-1]
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        (r"<think>So.</think> It is \boxed{2\sqrt{2}}.", 1.0),
+        (r"<think>So.</think>\boxed{\sqrt 8}", 1.0),
+        (r"\boxed{2 \sqrt{2}}", 0.9),
+        (r"<think>\boxed{2\sqrt2}</think>", 0.9),
+        (r"<think></think>\boxed{3}", 0.1),
+        (r"<think>2\sqrt{2}</think> 2\sqrt{2}", 0.0),
+    ],
+)
+def test_the_geometry_scorer(response, score):
+    assert default_compute_score("hiyouga/geometry3k", response, r"2 \sqrt { 2 }") == pytest.approx(score)
+
+
+@pytest.mark.slow
+def test_geometry3k_is_prepared_and_trained_on(vision_folder, tmp_path):
+    rows = [
+        {"images": [{"bytes": file_bytes(noise(n)), "path": None}], "problem": "<image>Find x.", "answer": str(n)}
+        for n in range(2)
+    ]
+    for split in ("train", "test"):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{split}.parquet")
+    subprocess.run(
+        [sys.executable, "examples/geometry3k/prepare.py", tmp_path / "data", "--source", tmp_path], check=True
+    )
+    small = [f"{MODEL}.path={vision_folder('qwen2_5_vl')}", "data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=2"]
+    small += ["trainer.n_gpus_per_node=1", "trainer.total_training_steps=1", "data.max_response_length=4"]
+    small += [f"trainer.default_local_dir={tmp_path}/run", f"trainer.rollout_data_dir={tmp_path}"]
+    environment = os.environ | {"DATA": str(tmp_path / "data"), "PYTHON": sys.executable}
+    subprocess.run(["examples/geometry3k/train.sh", *small], env=environment, check=True)
+    assert {(sample["gts"], sample["score"]) for sample in read_jsonl(tmp_path / "1.jsonl")} == {("0", 0), ("1", 0)}
