@@ -82,13 +82,15 @@ def manual_commands():
 
 
 @pytest.mark.parametrize("arguments", list(manual_commands()))
-def test_the_manuals_training_commands(arguments, small, tmp_path, capsys):
+def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder, capsys):
     if re.search(
         "nnodes|name=(vllm|sglang)", " ".join(arguments)
     ):  # The cluster's and the engines' tests run their like.
         main([*arguments, "trainer.dry_run=true"])
         assert "Fast paths" in capsys.readouterr().out
         return
+    if "quickstart_vision" in arguments:
+        small = [*small, f"{MODEL}.path={vision_folder('idefics3')}"]
     questions = write_jsonl(
         tmp_path / "questions.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(4)]
     )

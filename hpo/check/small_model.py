@@ -53,6 +53,7 @@ def cut_down(config: Any, most_in_an_embedding: int) -> Any:
     settings.pop("quantization_config", None)
     for part in (settings, *(settings.get(name) or {} for name in config.sub_configs)):
         _cut_layers(part, config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
+        _cut_layers(part, "depth")  # Some vision towers call their layers that.
         part.update({name: None for name in part if name in ("pad_token_id", "bos_token_id", "eos_token_id")})
     small = type(config).from_dict(settings)
     text = small.get_text_config()

@@ -18,6 +18,7 @@ from hpo.checkpoint.towers import keep_towers, tower_weights
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import CheckpointError
 from hpo.families.multimodal import long_name
+from hpo.families.vision import VISIONS
 from hpo.models.gathering import fill_in_order
 from hpo.models.loading import (
     load_skeleton,
@@ -115,6 +116,19 @@ def export_model(
     write_weights(model, source, weights.items() if isinstance(weights, Mapping) else weights, folder, towers)
 
 
+def published_weights(model: Any, tensors: dict[str, Tensor], for_transformers: bool = False) -> dict[str, Tensor]:
+    """Return weights with the names and the layouts of the family's published files, which the engines expect."""
+    stored = revert_weight_conversion(model, tensors)
+    if (adapter := VISIONS.parts.get(model.config.model_type)) is None:
+        return stored
+    published = {}
+    for name, tensor in stored.items():
+        new_name, changed = adapter({}).as_published(name, tensor)
+        # transformers tells a transposed weight only by its shape.
+        published[new_name] = tensor if for_transformers and changed.shape == tensor.shape else changed
+    return published
+
+
 def write_weights(
     model: Any, source: ModelSource, weights: NamedWeights, folder: Path, towers: Mapping[str, Tensor] | None = None
 ) -> None:
@@ -124,7 +138,7 @@ def write_weights(
     """
 
     def as_in_files(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        stored = revert_weight_conversion(model, tensors)
+        stored = published_weights(model, tensors, for_transformers=True)
         return stored if towers is None else {long_name(name): tensor for name, tensor in stored.items()}
 
     places = {name: each.detach().to("meta") for name, each in stored_tensors(model).items()}

@@ -69,7 +69,7 @@ class ImageText:
                 if isinstance(piece, int):
                     runs.append(ids[:piece])
                     ids = ids[piece:]
-        left, result = iter(runs), []
+        left, result = iter(runs), list[int]()
         for number in encode("".join([*pieces, text[start:]])):
             run = next(left, None) if number == self._token_id else None
             result += [number] if run is None else run.tolist()

@@ -38,6 +38,7 @@ class Vision(ABC):
     template_margin: ClassVar[int] = 0  # How many tokens of its own the template puts on each side of the placeholder.
     attends_both_ways: ClassVar[bool] = False  # Whether a picture's tokens also see its later ones.
     has_grid_positions: ClassVar[bool] = False  # M-RoPE, for which `columns` must be defined.
+    refused_engines: ClassVar[tuple[str, ...]] = ()  # Those that cannot be given this family's images.
 
     def __init__(self, config: Mapping[str, Any], processor: Mapping[str, Any] | None = None) -> None:
         self.config = config  # The whole model's config.json.
@@ -83,6 +84,10 @@ class Vision(ABC):
     def deeper_arguments(self, is_image: Any, features: Sequence[Any]) -> dict[str, Any]:
         """Return the language model's arguments for the further features, given the mask of image tokens."""
         return {}
+
+    def as_published(self, name: str, weight: Any) -> tuple[str, Any]:
+        """Return a weight as the family's published files hold it, where transformers would save it otherwise."""
+        return name, weight
 
     @abstractmethod
     def tower(self) -> Tower: ...

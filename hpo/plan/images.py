@@ -40,7 +40,19 @@ def local_vision(config: Config) -> Vision | None:
     )
 
 
-def image_obstacles(config: Config) -> Iterator[str]:
+def engine_obstacle(vision: Vision, engine: str) -> str | None:
+    if engine not in vision.refused_engines:
+        return None
+    return (
+        f"The {engine} engine cannot be given the images of {vision.config['model_type']} models. "
+        "Choose another actor_rollout_ref.rollout.name."
+    )
+
+
+def image_obstacles(config: Config, engine: str) -> Iterator[str]:
+    vision = local_vision(config) if shows_images(config.actor_rollout_ref.model) else None
+    if vision and (problem := engine_obstacle(vision, engine)):
+        yield problem
     models = {
         model.path: model for model in (role.model(config) for role in roles_with_models(config)) if model.get("vision")
     }

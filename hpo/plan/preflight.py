@@ -19,7 +19,11 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
-    unfit = [*_unsplittable_models(config, layout), *replay_obstacles(config, layout), *image_obstacles(config)]
+    unfit = [
+        *_unsplittable_models(config, layout),
+        *replay_obstacles(config, layout),
+        *image_obstacles(config, layout.engine),
+    ]
     return [*layout.obstacles(), *missing, *unfit, *_overwritten_model(config)]
 
 

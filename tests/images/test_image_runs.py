@@ -4,15 +4,22 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoImageProcessor
 
 from hpo.checkpoint.export import export_checkpoint
+from hpo.checkpoint.exporting import export_model
+from hpo.config.worker_schema import ModelConfig
+from hpo.data.generated import generated_rows
 from hpo.errors import ConfigError, DataError
 from hpo.models.image_encoder import towers_of
+from hpo.models.loading import stored_tensors
+from hpo.models.sliced_loading import read_whole
 from hpo.rewards.scorers import default_compute_score
 from hpo.trainer.main_ppo import main, run_ppo
 from tests.support import tiny
@@ -129,11 +136,12 @@ def test_a_dry_run_refuses_video_and_audio(job, capsys):
         assert "frames as images" in capsys.readouterr().err
 
 
-def test_the_quickstart_runs_on_a_tiny_model(job, vision_folder):
-    settings = [f"{MODEL}.path={vision_folder('idefics3')}", f"trainer.default_local_dir={job.folder}/run"]
-    settings += ["trainer.total_training_steps=1", "data.val_max_samples=2", f"{ROLLOUT}.n=2", "trainer.device=cpu"]
-    main(["--config-name", "quickstart_vision", *settings])
-    assert "val-core/hpo/dots/acc/mean@1" in job.metrics()[-1] or "val-core/hpo/dots/reward/mean@1" in job.metrics()[-1]
+def test_the_quickstarts_answer_is_in_the_picture_alone():
+    rows = list(generated_rows("dots/test"))
+    assert len({str(row["prompt"]) for row in rows}) == 1
+    for row in rows:
+        cells = np.asarray(row["images"][0]).reshape(4, 64, 4, 64, 3)
+        assert str((cells < 255).any(axis=(1, 3, 4)).sum()) == row["reward_model"]["ground_truth"]
 
 
 @pytest.mark.parametrize(
@@ -168,3 +176,26 @@ def test_geometry3k_is_prepared_and_trained_on(vision_folder, tmp_path):
     environment = os.environ | {"DATA": str(tmp_path / "data"), "PYTHON": sys.executable}
     subprocess.run(["examples/geometry3k/train.sh", *small], env=environment, check=True)
     assert {(sample["gts"], sample["score"]) for sample in read_jsonl(tmp_path / "1.jsonl")} == {("0", 0), ("1", 0)}
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "shape"),
+    [
+        ("gemma3", "vision_tower.vision_model.post_layernorm.weight", (64,)),
+        ("qwen3_vl_moe", "model.language_model.layers.0.mlp.experts.gate_up_proj", (4, 128, 64)),
+        ("qwen2_5_vl", "visual.merger.ln_q.weight", (64,)),
+    ],
+)
+def test_an_export_has_the_published_layout_and_loads_again(vision_folder, tmp_path, name, weight, shape):
+    weights = stored_tensors(load_whole(vision_folder(name)))
+    export_model(ModelConfig(str(vision_folder(name))), weights, tmp_path)
+    assert load_file(tmp_path / "model.safetensors")[weight].shape == shape
+    for model in (load_whole(tmp_path), read_whole(ModelConfig(str(tmp_path)), torch.float32)):
+        assert all(each.equal(weights[key]) for key, each in stored_tensors(model).items())
+    body = read_whole(ModelConfig(str(tmp_path)), torch.float32, head=None)  # As a critic reads it.
+    assert all(each.equal(weights[f"model.{key}"]) for key, each in stored_tensors(body).items())
+
+
+def test_an_engine_that_lacks_the_family_is_refused(job, vision_folder, capsys):
+    plan = dry_run(job, capsys, *image_settings(job, vision_folder("idefics3")), f"{ROLLOUT}.name=sglang")
+    assert "The sglang engine cannot be given the images of idefics3 models" in plan

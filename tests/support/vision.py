@@ -34,10 +34,15 @@ _TEXT = {
 }
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 _INTERLEAVED = {"rope_parameters": _ROPE | {"mrope_interleaved": True}}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
 _HYBRID = {
     **{"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
-    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    },
     "rope_parameters": _INTERLEAVED["rope_parameters"] | {"mrope_section": [2, 1, 1]},
 }
 _QWEN_TOWER = {
@@ -46,6 +51,7 @@ _QWEN_TOWER = {
 }
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16}
 _DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0]}
+_THREE_DEEP = _QWEN3_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}  # As SGLang assumes with experts.
 _SIGLIP = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -62,6 +68,11 @@ _QWEN = {
         **{"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2},
         "size": {"shortest_edge": 64, "longest_edge": 1024},
     },
+}
+# SGLang knows Qwen2.5-VL's pixels by the published size of a patch.
+_QWEN2_TOWER = _QWEN_TOWER | {"patch_size": 14, "window_size": 56, "fullatt_block_indexes": [1]}
+_QWEN2 = _QWEN | {
+    "processor": _QWEN["processor"] | {"patch_size": 14, "size": {"shortest_edge": 784, "longest_edge": 12544}}
 }
 _GEMMA = {
     "tokens": ["<start_of_image>", "<end_of_image>", "<image_soft_token>"],
@@ -82,12 +93,9 @@ _SMOL = {
 _WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 32}
 # Each has its kind, its language model's settings, its tower's, and the class of its whole processor.
 VISION_MODELS = {
-    "qwen2_5_vl": (
-        *(_QWEN, {"rope_parameters": _ROPE}, _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
-        "Qwen2_5_VLProcessor",
-    ),
+    "qwen2_5_vl": (_QWEN2, {"rope_parameters": _ROPE}, _QWEN2_TOWER, "Qwen2_5_VLProcessor"),
     "qwen3_vl": (_QWEN, _INTERLEAVED, _DEEPSTACK, "Qwen3VLProcessor"),
-    "qwen3_vl_moe": (_QWEN, _INTERLEAVED | _EXPERTS, _DEEPSTACK, "Qwen3VLProcessor"),
+    "qwen3_vl_moe": (_QWEN, _INTERLEAVED | _EXPERTS | {"num_hidden_layers": 3}, _THREE_DEEP, "Qwen3VLProcessor"),
     "qwen3_5": (_QWEN, _HYBRID, _QWEN3_TOWER, "Qwen3VLProcessor"),
     "qwen3_5_moe": (
         _QWEN,

@@ -1,4 +1,4 @@
-# Teaches a 256M vision-language model to count the dots in a picture, in about a quarter of an hour on a laptop's CPU.
+# Teaches a 256M vision-language model to count the dots in a picture, in about ten minutes on a laptop's CPU.
 defaults:
   - ppo_trainer
   - _self_

@@ -1,14 +1,19 @@
 """What vLLM and SGLang need in a run with images."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hpo.checkpoint.exporting import copy_processor
 from hpo.engines.engine import EngineSetup
+from hpo.errors import ConfigError
 from hpo.families.vision import Vision
 from hpo.models.image_processing import load_vision
+from hpo.plan.images import engine_obstacle
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,13 @@ def prepare_images(setup: EngineSetup, folder: Path) -> ImageSetup | None:
     if not setup.shows_images or (loaded := load_vision(source, setup.config.data)) is None:
         return None
     vision, processor = loaded
+    if problem := engine_obstacle(vision, setup.layout.engine):
+        raise ConfigError(problem)
+    if vision.attends_both_ways and setup.layout.device == "cpu":
+        logger.warning(
+            f"Warning: on a CPU, {setup.layout.engine} does not let a picture's tokens see each other as this model "
+            "needs, so its samples differ from the actor's. The torch engine is exact."
+        )
     copy_processor(source, folder)
     processor.save_pretrained(folder)
     if (whole := folder / "processor_config.json").exists():  # A copy of the settings in there would come first.

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from hpo.checkpoint.exporting import published_weights
 from hpo.engines.engine import EngineSetup
 from hpo.engines.external.cuda_ipc import shareable
 from hpo.engines.external.gpu_share import Gpu
@@ -76,7 +76,7 @@ class Transport:
         """Return the bucket in the engine's dtype and the checkpoint's layout, undoing transformers' expert fusion."""
         text = {name: weight for name, weight in bucket.items() if is_for_text(name, self._towers)}
         cast = {name: weight.detach().to(self._device, self._dtypes[name]) for name, weight in text.items()}
-        return {name: weight.contiguous() for name, weight in revert_weight_conversion(self._skeleton, cast).items()}
+        return {name: weight.contiguous() for name, weight in published_weights(self._skeleton, cast).items()}
 
     @contextmanager
     def shipping(self, bucket: Mapping[str, Tensor]) -> Iterator[Shipment]:

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -29,6 +30,9 @@ class Gemma3Vision(Vision):
 
     def encode(self, model: Any, inputs: Mapping[str, Any]) -> Sequence[Any]:
         return [model.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output]
+
+    def as_published(self, name: str, weight: Any) -> tuple[str, Any]:
+        return re.sub(r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name), weight
 
     def tower(self) -> Tower:
         vision = self.config["vision_config"]

@@ -72,7 +72,6 @@ class Qwen2_5Vl(_QwenVision):
 
 
 @register_vision("qwen3_vl")
-@register_vision("qwen3_vl_moe")
 class Qwen3Vl(_QwenVision):
     """Qwen3-VL also adds features from within its tower to the outputs of its first few layers (DeepStack)."""
 
@@ -88,6 +87,12 @@ class Qwen3Vl(_QwenVision):
         hidden, patches = vision["hidden_size"], vision.get("spatial_merge_size", 2) ** 2
         outside = (1 + vision["num_position_embeddings"] + 2 + 2 * deeper * patches) * hidden  # A bias, and the norms.
         return self._tower(outside, vit_layer_parameters(hidden, vision["intermediate_size"]), 1 + deeper)
+
+
+@register_vision("qwen3_vl_moe")
+class Qwen3VlMoe(Qwen3Vl):
+    def as_published(self, name: str, weight: Any) -> tuple[str, Any]:
+        return name, weight.mT.contiguous() if ".experts." in name else weight
 
 
 @register_vision("qwen3_5")

@@ -18,6 +18,7 @@ class SmolVlm(Vision):
 
     language_model = "text_model"
     placeholder = image_token = "<image>"
+    refused_engines = ("sglang",)  # It has no model of this family, and its fallback tokenises the prompt again.
     language_defaults: ClassVar = {"num_attention_heads": 32}
     processor_defaults: ClassVar = {"size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
 

@@ -27,7 +27,7 @@ install_vllm() {
         pip download -q --no-deps --no-binary vllm --no-build-isolation -d "$work" "vllm==$vllm"
     tar xf "$work/vllm-$vllm.tar.gz" -C "$work"
     uv pip install -q --no-deps "vllm==$vllm"
-    uv pip install -q -r "$work/vllm-$vllm/requirements/common.txt" numba==0.65.0
+    uv pip install -q -r "$work/vllm-$vllm/requirements/common.txt" numba==0.65.0 num2words
     python "$here/build_vllm.py" "$work/vllm-$vllm" "$work/build"
 }
 
