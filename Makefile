@@ -47,7 +47,7 @@ docs: $(VENV)/.installed
 # with them. Dependencies are not followed, so nothing here can replace that machine's torch, transformers or numpy.
 TARGET_PYTHON ?= 3.12
 TARGET_PLATFORM ?= manylinux_2_28_x86_64
-WHEELS := cloudpickle hydra-core omegaconf psutil pyvers tensordict
+WHEELS := cloudpickle hydra-core omegaconf pillow psutil pyvers tensordict
 # This one is published only as source. It is pure Python, so a wheel built here serves any target.
 BUILT_WHEELS := antlr4-python3-runtime
 wheels:

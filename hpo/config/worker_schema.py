@@ -44,7 +44,7 @@ class ModelConfig(ModelSource):
     enable_activation_offload: bool = hint(False, "activations stay on the device")
     tiled_mlp: dict[str, Any] = hint({}, "the token budget and sequence parallelism bound activations")
     vision: bool | None = key(
-        None, "Show the model images. Null does, but for Qwen3.5 and Gemma 3 only if a row of the data has one"
+        None, "Show the model images. Null does, but to one that also serves as a text model only if a row has one"
     )
 
     @property

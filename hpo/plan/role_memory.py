@@ -135,9 +135,8 @@ class RoleMemory:
         if (tower := self._tower) is None:
             return micro
         a_number = math.ceil(rows / sharing) * prompt * tower.patches_a_token * self._computed / split.size
-        a_layer = (
-            8 * tower.hidden + 2 * tower.intermediate
-        )  # The norms' inputs and outputs, attention's, and the MLP's.
+        # The norms' inputs and outputs, attention's before and after RoPE, its output, and the MLP's two.
+        a_layer = 11 * tower.hidden + 2 * tower.intermediate
         return micro._replace(tower_stream=a_number * tower.hidden, tower_layer=a_number * a_layer)
 
 

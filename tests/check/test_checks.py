@@ -61,8 +61,8 @@ def test_a_model_on_the_plain_path_skips_what_does_not_apply(trial_of, model):
 
 @pytest.mark.parametrize("settings", [[], [BF16]])
 def test_a_wrong_mask_fails_the_attention_and_the_gradient(trial_of, monkeypatch, settings):
-    def blind_to_one_prompt_token(segments, kernel):
-        return blocks([replace(segment, prompt=segment.prompt[1:]) for segment in segments], kernel)
+    def blind_to_one_prompt_token(segments, *more):
+        return blocks([replace(segment, prompt=segment.prompt[1:]) for segment in segments], *more)
 
     trial, blocks = trial_of(*settings), attention.TreeAttention
     monkeypatch.setattr(attention, "TreeAttention", blind_to_one_prompt_token)
@@ -71,8 +71,8 @@ def test_a_wrong_mask_fails_the_attention_and_the_gradient(trial_of, monkeypatch
 
 
 def test_a_fault_that_only_a_deep_branch_has_fails_the_attention_and_the_gradient(trial_of, monkeypatch):
-    def blind_to_the_system_prompt(segments, kernel):
-        return attend([replace(segment, ancestors=()) for segment in segments], kernel)
+    def blind_to_the_system_prompt(segments, *more):
+        return attend([replace(segment, ancestors=()) for segment in segments], *more)
 
     trial, attend = trial_of(), attention.TreeAttention
     monkeypatch.setattr(attention, "TreeAttention", blind_to_the_system_prompt)

@@ -112,7 +112,7 @@ RESPELT = {
 REFUSED = {
     "no Megatron": f"{ACTOR}.megatron.use_mbridge=true critic.megatron.use_mbridge=true model_engine=megatron",
     "no code sandbox": "sandbox_fusion.url=u reward.sandbox_fusion.url=u reward_model.sandbox_fusion.max_concurrent=8",
-    "text only": f"data.video_key=v {ACTOR}.freeze_vision_tower=true",
+    "frames as images": "data.video_key=v",
     "name its file in plugins": """reward.reward_manager.source=importlib reward.reward_manager.module.path=m.py
         reward.reward_manager.module.name=M reward_model.reward_loop_source=importlib
         reward_model.reward_loop_module_path=m.py reward_model.reward_loop_class_name=M""",

@@ -96,8 +96,8 @@ def test_the_generated_task_holds_its_test_out():
         (b'{"prompt": [{"role": "User ", "content": "a"}]}', "message 1 of the prompt has the role 'User '"),
         (b'{"prompt": ["hello"]}', "message 1 of the prompt needs a role"),
         (b'{"prompt": [{"role": "user"}]}', "the content of message 1"),
-        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "message 1 of the prompt has a part"),
-        (b'{"prompt": "a", "images": ["x.png"]}', "it has images"),
+        (b'{"prompt": [{"role": "user", "content": [{"type": "file"}]}]}', "message 1 of the prompt has a part"),
+        (b'{"prompt": "a", "images": ["x.png"]}', "its column 'images' has 1 image, and its prompt has 0 places"),
         (b'{"prompt": "a", "reward_model": "7"}', "reward_model must be an object"),
     ],
 )

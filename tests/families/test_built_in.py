@@ -64,7 +64,9 @@ def code_without_comments(path):
 
 def test_only_the_adapters_name_a_family():
     package = REPOSITORY / "hpo"
-    name = re.compile("|".join(family.replace("_", "_?") for family in PACKABLE_FAMILIES), re.IGNORECASE)
+    name = re.compile(
+        "|".join(family.replace("_", "_?") for family in (*PACKABLE_FAMILIES, *VISIONS.names())), re.IGNORECASE
+    )
     candidates = [path for path in package.rglob("*.py") if name.search(path.read_text())]
     naming = {path for path in candidates if name.search(code_without_comments(path))}
     adapters = set((package / "families/built_in").glob("[!_]*.py"))

@@ -12,7 +12,6 @@ from hpo.attention.interface import hidden_states
 from hpo.attention.packing import pack
 from hpo.config.worker_schema import ModelConfig
 from hpo.families import Family, Heads, register_family
-from hpo.families.model_config import PACKABLE_FAMILIES
 from hpo.families.size import ModelSize
 from hpo.models.loading import load_model, recompute_norms
 from hpo.models.token_models import PolicyModel
@@ -23,13 +22,14 @@ from hpo.plan.layout import SequenceSplit
 from tests.support import tiny
 from tests.support.families import CPU, make_rows
 from tests.support.plain import load_plain
+from tests.support.tiny import TEXT_FAMILIES
 
 SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 GEMMA4_BY_KIND = {"num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 # Configs of full size, which leave out whatever transformers has a default for.
 FULL_SIZE = [
-    *((family, {}) for family in PACKABLE_FAMILIES),
+    *((family, {}) for family in TEXT_FAMILIES),
     ("gpt_oss", {"num_experts": 32, "attention_bias": False}),
     ("gemma2", {"attention_bias": True, "tie_word_embeddings": False}),
     ("gemma4_text", {"num_key_value_heads": 1, "num_kv_shared_layers": 4, "use_double_wide_mlp": True}),

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
+from hpo.batch.groups import all_samples
 from hpo.config.worker_schema import ModelConfig
-from hpo.families.model_config import PACKABLE_FAMILIES
 from hpo.families.size import ModelSize
 from hpo.models import lora
 from hpo.models.loading import load_skeleton
@@ -21,6 +21,8 @@ from hpo.plan.passes import resolve_passes
 from tests.support import scripted
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
 from tests.support.steps import GAE, Step
+from tests.support.tiny import TEXT_FAMILIES
+from tests.support.vision import Shown, noise
 
 SHAPE = {"vocab_size": 90, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 3}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -28,7 +30,7 @@ EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 OWN = {"mixtral": {"num_local_experts": 3}, "qwen3_moe": EXPERTS}
 OWN["lfm2_moe"] = {"layer_types": ["conv", "full_attention", "conv"]}
 VARIANTS = [
-    *((family, OWN.get(family, {})) for family in PACKABLE_FAMILIES),
+    *((family, OWN.get(family, {})) for family in TEXT_FAMILIES),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 10}),
     ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
     ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
@@ -118,6 +120,24 @@ def test_the_estimate_is_near_the_tensors_of_a_real_update(model_folder, name, s
         step.learn(groups, 2)
     found = phases(step.config, step.layout, step.learner.passes, step.layout.engine_pool)
     assert max(phase.total for phase in found[1:]) == pytest.approx(live.peak, rel=0.1)
+
+
+@pytest.mark.parametrize("settings", [[], [KEEP_ALL], [f"{ACTOR}.freeze_vision_tower=true"]])
+def test_the_estimate_counts_a_tower_and_its_images(vision_folder, settings):
+    shown = Shown(vision_folder())
+    contexts = [shown.ids(*(noise(24 * group + number, 32, 32) for number in range(24))) for group in range(2)]
+    groups = [scripted.group(str(n), ids, [range(20), range(9, 29)], [0, 1]) for n, ids in enumerate(contexts)]
+    for sample in all_samples(groups):
+        sample.trajectory.images = shown.pictures
+    shape = [f"data.max_prompt_length={len(contexts[0])}", "data.max_response_length=20", f"{ROLLOUT}.n=2"]
+    step = Step(shown.folder, "data.train_batch_size=2", *shape, *settings, groups=[])
+    step.actor.whole = lambda _: None
+    step.learn(groups, 1)
+    with LiveTensors() as live:
+        live.count([*step.actor.optimizer.state.values()])
+        step.learn(groups, 2)
+    _, update = phases(step.config, step.layout, step.learner.passes, step.layout.engine_pool)
+    assert update.total == pytest.approx(live.peak, rel=0.15)
 
 
 LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}

@@ -108,6 +108,7 @@ PACKED_MODELS = {
     "seed_oss": ("seed_oss", {}),
     **HYBRID_MODELS,
 }
+TEXT_FAMILIES = sorted({family for family, _ in PACKED_MODELS.values()})  # The others come only with a vision tower.
 PLAIN_MODELS = {
     "gpt2": ("gpt2", {"num_key_value_heads": 4}),
     "soft_cap": ("vaultgemma", _SOFT_CAPS | _MIXED_LAYERS),

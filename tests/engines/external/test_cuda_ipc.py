@@ -76,7 +76,7 @@ def test_the_transport_measures_free_memory_without_its_cache_and_shares_finishe
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: calls.append(name) or stand_ins.get(name))
     monkeypatch.setattr(transport, "shareable", lambda bucket: calls.append("shareable") or shareable(bucket))
     monkeypatch.setattr(transport, "reduce_tensor", lambda tensor: (None, tensor.data_ptr()))
-    setup = SimpleNamespace(layout=SimpleNamespace(workers_per_replica=1, engine="vllm"))
+    setup = SimpleNamespace(layout=SimpleNamespace(workers_per_replica=1, engine="vllm"), shows_images=False)
     sender = transport.Transport(setup, load_plain(model_folder()), torch.device("cuda", 0))
     assert sender.gpus == [Gpu("x", 30, 80)] and calls.index("empty_cache") < calls.index("mem_get_info")
     with sender.shipping({"a": weight}) as shipment:

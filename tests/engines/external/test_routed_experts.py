@@ -35,7 +35,7 @@ class ScriptedBackend:
     def __init__(self, report=reported):
         self.report, self.version, self._aborted = report, 0, set()
 
-    async def generate(self, name, prompt, params, wants_experts):
+    async def generate(self, name, prompt, params, wants_experts, images=()):
         count = 1
         while count < params.max_tokens and name not in self._aborted:
             yield Progress([64], [-1.0], None, 0)
