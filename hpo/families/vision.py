@@ -33,6 +33,7 @@ class Vision(ABC):
         False  # Whether the family is also used as a text model, and then does without images.
     )
 
+    processor_class: ClassVar[str]  # As `module:class`. It should be the one for Pillow, which needs no torchvision.
     placeholder: ClassVar[str]  # The token that the chat template writes for a picture.
     image_token: ClassVar[str]  # The token whose places the picture's features take.
     template_margin: ClassVar[int] = 0  # How many tokens of its own the template puts on each side of the placeholder.

@@ -1,9 +1,8 @@
 """Loading a model's image processor, and the adapter that knows what it will do."""
 
 import json
+from pkgutil import resolve_name
 from typing import Any
-
-import transformers
 
 from hpo.config.schema import DataConfig
 from hpo.config.worker_schema import ModelSource
@@ -21,9 +20,10 @@ def load_vision(source: ModelSource, data: DataConfig) -> tuple[Vision, Any] | N
         raise ConfigError(problem)
     if not takes_images(stored, source):
         return None
-    # The processor is loaded by itself and on Pillow, because a whole `AutoProcessor` needs torchvision, for video.
+    adapter = VISIONS.get(stored["model_type"])
+    # The class is named outright, because `AutoProcessor` needs torchvision, as `AutoImageProcessor` does in 5.17.
     with loading_part(source, "image processor") as arguments:
-        processor = transformers.AutoImageProcessor.from_pretrained(**arguments, backend="pil")
+        processor = resolve_name(adapter.processor_class).from_pretrained(arguments["pretrained_model_name_or_path"])
     if changes := data.mm_processor_kwargs:
         known = processor.valid_kwargs.__annotations__
         for name in changes.keys() - known.keys():
@@ -33,7 +33,7 @@ def load_vision(source: ModelSource, data: DataConfig) -> tuple[Vision, Any] | N
             )
         with loading_part(source, "image processor, with data.mm_processor_kwargs,"):
             processor = type(processor).from_dict(with_overrides(processor.to_dict(), changes))
-    vision = VISIONS.get(stored["model_type"])(load_model_config(source).to_dict(), processor.to_dict())
+    vision = adapter(load_model_config(source).to_dict(), processor.to_dict())
     if setting := vision.why_not_supported():
         raise ConfigError(f"hpo cannot process {source.path}'s images with {setting} (data.mm_processor_kwargs).")
     return vision, processor

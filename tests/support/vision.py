@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hpo.batch.groups import Group, all_samples
 from hpo.config.schema import DataConfig
@@ -180,7 +181,7 @@ def own_inputs(model, folder, ids, pictures):
     """What transformers' processor would give its model for one row, which must have no sampled placeholder."""
     inputs = {"input_ids": torch.from_numpy(with_placeholders(ids, pictures))[None]}
     if shown := [picture.to_pil() for picture in pictures_in(ids, pictures)]:
-        processed = AutoImageProcessor.from_pretrained(folder)(images=[shown], return_tensors="pt")
+        processed = AutoImageProcessor.from_pretrained(folder, backend="pil")(images=[shown], return_tensors="pt")
         inputs |= {name: each for name, each in processed.items() if name != "num_crops"}
         kinds = (inputs["input_ids"] == PLACEHOLDER_ID).long()
         if isinstance(model.config, transformers.Gemma3Config):

@@ -10,6 +10,7 @@ class Gemma3Vision(Vision):
     """Gemma 3 scales every picture to one square, whose tokens all see each other."""
 
     is_optional = True
+    processor_class = "transformers.models.gemma3.image_processing_pil_gemma3:Gemma3ImageProcessorPil"
     placeholder, image_token = "<start_of_image>", "<image_soft_token>"
     attends_both_ways = True
     language_defaults: ClassVar = {"vocab_size": 262_208, "num_attention_heads": 8}

@@ -16,6 +16,7 @@ register_family("qwen3_vl_moe_text")(Qwen3Moe)
 
 
 class _QwenVision(Vision):
+    processor_class = "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
     placeholder = image_token = "<|image_pad|>"
     template_margin = 1
     has_grid_positions = True

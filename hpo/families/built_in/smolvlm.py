@@ -12,11 +12,11 @@ _VISION_DEFAULTS = {
 
 
 @register_vision("idefics3")
-@register_vision("smolvlm")
-class SmolVlm(Vision):
+class Idefics3(Vision):
     """SmolVLM cuts a picture into square tiles, and shows all of it in one more. Its first models say `idefics3`."""
 
     language_model = "text_model"
+    processor_class = "transformers.models.idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
     placeholder = image_token = "<image>"
     refused_engines = ("sglang",)  # It has no model of this family, and its fallback tokenises the prompt again.
     language_defaults: ClassVar = {"num_attention_heads": 32}
@@ -66,6 +66,11 @@ class SmolVlm(Vision):
         vision, patches = self._vision, self._patches_a_token
         count = siglip_parameters(vision) + patches * vision["hidden_size"] * self.language_config()["hidden_size"]
         return Tower(count, vision["num_hidden_layers"], vision["hidden_size"], vision["intermediate_size"], patches)
+
+
+@register_vision("smolvlm")
+class SmolVlm(Idefics3):
+    processor_class = "transformers.models.smolvlm.image_processing_pil_smolvlm:SmolVLMImageProcessorPil"
 
 
 def _with_longer_side(width: int, height: int, side: int) -> tuple[int, int]:
