@@ -97,7 +97,11 @@ class Vision(ABC):
 def vision_of(config: Mapping[str, Any]) -> type[Vision] | None:
     """Return the adapter of a whole model's config, or None if hpo cannot show that model images."""
     name = config.get("model_type")
-    if not isinstance(name, str) or (config.get("auto_map") and config.get("trust_remote_code")):
+    if (
+        "vision_config" not in config
+        or not isinstance(name, str)
+        or (config.get("auto_map") and config.get("trust_remote_code"))
+    ):
         return None
     return VISIONS.get(name) if name in VISIONS.parts or name in VISIONS.names() else None
 

@@ -24,7 +24,7 @@ from hpo.families.model_config import (
     with_overrides,
 )
 from hpo.families.multimodal import is_trained_as_text, split_overrides, text_config
-from hpo.families.vision import VISIONS, Vision, vision_of
+from hpo.families.vision import Vision, vision_of
 from hpo.models.dequantising import can_dequantise
 from hpo.models.model_files import model_file
 from hpo.parallel.sharding import layers_of
@@ -132,13 +132,12 @@ def _outdates_layer_types(stored: Mapping[str, Any], overrides: Mapping[str, Any
 
 
 def _vision_adapter(model: ModelSource, config: Any) -> type[Vision] | None:
-    own_code = {"auto_map": getattr(config, "auto_map", None), "trust_remote_code": model.trust_remote_code}
-    return vision_of({"model_type": config.model_type, **own_code})
+    return vision_of({**vars(config), "model_type": config.model_type, "trust_remote_code": model.trust_remote_code})
 
 
 def class_with_lm_head(config: Any) -> Any:
     """Return transformers' auto class for a policy. Most vision families have none among the causal models."""
-    is_whole = config.model_type in VISIONS.names() and not getattr(config, "auto_map", None)
+    is_whole = _vision_adapter(ModelSource(trust_remote_code=True), config)  # Unused code has left the config already.
     return transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
 
 

@@ -92,6 +92,7 @@ def test_generation_may_run_ahead(job, vision_folder):
         "async_training.max_staleness=2",
         "async_training.partial_rollout=true",
         "trainer.total_training_steps=4",
+        "trainer.save_freq=2",
     ]
     assert_trained(job.run(*image_settings(job, vision_folder()), *settings))
 
