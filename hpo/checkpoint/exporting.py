@@ -18,8 +18,9 @@ from hpo.checkpoint.towers import keep_towers, tower_weights
 from hpo.config.worker_schema import ModelSource
 from hpo.errors import CheckpointError
 from hpo.families.multimodal import long_name
-from hpo.families.vision import VISIONS
+from hpo.families.vision import VISIONS, takes_images
 from hpo.models.gathering import fill_in_order
+from hpo.models.image_processing import processor_template
 from hpo.models.loading import (
     load_skeleton,
     load_tokenizer,
@@ -55,8 +56,11 @@ def describe_model(model: Any, source: ModelSource, folder: Path) -> None:
 
 def _describe_as_published(source: ModelSource, folder: Path) -> None:
     """Put a language model's description back into that of its multimodal model, if it came from one."""
-    if "vision_config" in stored_config(source):
+    if "vision_config" in (stored := stored_config(source)):
         copy_processor(source, folder)
+        if takes_images(stored, source) and (template := processor_template(source)):
+            # The tokenizer has just written its own template to this file, which a processor would then prefer.
+            (folder / transformers.utils.CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
     if (whole := multimodal_config(source)) is None:
         return
     text = json.loads((folder / "config.json").read_text())

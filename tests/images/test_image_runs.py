@@ -1,6 +1,8 @@
 """Whole runs on images: their plans, checkpoints and exports."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -200,3 +202,14 @@ def test_an_export_has_the_published_layout_and_loads_again(vision_folder, tmp_p
 def test_an_engine_that_lacks_the_family_is_refused(job, vision_folder, capsys):
     plan = dry_run(job, capsys, *image_settings(job, vision_folder("idefics3")), f"{ROLLOUT}.name=sglang")
     assert "The sglang engine cannot be given the images of idefics3 models" in plan
+
+
+def test_the_processors_own_template_and_published_bounds_are_used_and_exported(job, vision_folder, capsys):
+    model = shutil.copytree(vision_folder("qwen2_5_vl"), job.folder / "model")
+    template = (model / "chat_template.jinja").read_text()
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (model / "chat_template.jinja").write_text(tiny.CHATML)
+    (model / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 784, "max_pixels": 1568}))
+    assert_trained(job.run(*image_settings(job, model), "trainer.total_training_steps=1"))
+    assert "take up to 2 tokens" in capsys.readouterr().out
+    assert (job.folder / "run/final/chat_template.jinja").read_text() == template
