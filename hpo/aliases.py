@@ -74,6 +74,7 @@ ALIASES = {
     "hpo.workers.rollout": "hpo.engines",
     "hpo.workers.rollout.torch_engine.earlier_turns": "hpo.retired.earlier_turns",
     "hpo.workers.rollout.torch_engine.thin_products": "hpo.engines.torch_engine.small_batch_matmul",
+    "hpo.agents.conversation:decode": "hpo.agents.splicing:decode",
     "hpo.config.layout:ROLE_KEYS": "hpo.retired:ROLE_KEYS",
     "hpo.config.layout:model_of": "hpo.plan.roles:model_of",
     "hpo.config.plan:describe_plan": "hpo.retired:describe_plan",

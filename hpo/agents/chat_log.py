@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hpo.syntax import Reply
+
 Message = dict[str, Any]
 
 
@@ -13,6 +15,7 @@ class ChatLog:
 
     # Maps each reply's content to the control tokens that it really contains. Any others in it are plain text.
     replies: dict[str, Collection[str]] = field(default_factory=dict)
+    parsed: dict[str, Reply] = field(default_factory=dict)  # Likewise, its parts.
     shown: list[Message] = field(default_factory=list)  # Copies of the last turn's messages, its reply included.
     ending: str = ""  # The special token that ended the last reply, if any.
     turn: int = 0  # The last turn's number in the episode, counted from 1.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from hpo.agents.chat_log import Message
+from hpo.agents.structured import WRITTEN_AS
 from hpo.data.control_tokens import ControlTokens
 from hpo.data.tool_use import with_call_objects
 
@@ -34,6 +35,11 @@ class Escaping:
 
     def _escaped(self, message: Message, is_opening: bool) -> Message:
         content, allowed = message.get("content"), self.allowed
+        if WRITTEN_AS in message:  # The template writes the markup, so any in an argument is only text.
+            tokens = {*allowed, *self._tokens_of_assistant(message[WRITTEN_AS])}
+            calls = {key: value for key, value in with_call_objects(message).items() if key == "tool_calls"}
+            escaped_calls = self.controls.escape(calls, allowed)
+            return self.controls.escape(message, tokens) | ({} if escaped_calls == calls else escaped_calls)
         if message.get("role") == "assistant":
             allowed = {*allowed, *self._tokens_of_assistant(content)}
         # JSON escapes can hide a token's spelling, so a tool call's arguments are decoded before they are checked.

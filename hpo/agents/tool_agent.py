@@ -12,13 +12,15 @@ from hpo.agents.agent import Agent, register_agent
 from hpo.agents.chat_log import Message
 from hpo.agents.conversation import Chat
 from hpo.agents.episode import Episode, LimitReached
+from hpo.agents.structured import check_syntax
 from hpo.config.schema import Config
 from hpo.data.image_cells import is_pil_image
 from hpo.data.rendering import PromptRenderer
-from hpo.data.tool_use import DESCRIBED_INSTEAD, merged_tools
+from hpo.data.tool_use import merged_tools
 from hpo.errors import ConfigError, DataError
+from hpo.syntax import ToolCall
 from hpo.tools import ToolError, ToolResponse
-from hpo.tools.calls import ToolCall, read_calls, shorten
+from hpo.tools.calls import calls_in, shorten
 from hpo.tools.functions import FunctionTool
 from hpo.tools.loading import load_interactions, load_tools
 
@@ -38,18 +40,11 @@ class ToolAgent(Agent):
             raise ConfigError("tool_agent needs actor_rollout_ref.rollout.multi_turn.tools or .tool_config_path.")
         self._schemas = [json.loads(json.dumps(tool.tool_schema)) for tool in self.tools.values()]
         if self.tools:
-            self._check_template(PromptRenderer(tokenizer, config.data))
-
-    def _check_template(self, renderer: PromptRenderer) -> None:
-        talk = [{"role": role, "content": f"{role} speaks"} for role in ("user", "assistant", "tool")]
-        try:
-            shown = renderer.render(talk, self._schemas)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ConfigError(f"The chat template refuses a tool's reply: {error}") from error
-        if "tool speaks" not in shown:
-            raise ConfigError("The chat template leaves out messages of the role tool, so no reply would be seen.")
-        if not renderer.takes_tools:
-            logger.info(DESCRIBED_INSTEAD)
+            renderer = PromptRenderer(tokenizer, config.data, tool_format=self.settings.format)
+            if renderer.fields.hides_results:
+                raise ConfigError("The chat template leaves out messages of the role tool, so no reply would be seen.")
+            for remark in check_syntax(renderer):
+                logger.info(remark)
 
     def prompt_tools(self) -> Sequence[dict[str, Any]]:
         return self._schemas
@@ -80,7 +75,7 @@ class _Session:
     async def talk(self, chat: Chat) -> None:
         while True:
             reply = await chat.reply()
-            calls = read_calls(reply) if self._agent.tools else []
+            calls = calls_in(chat.parse(reply)) if self._agent.tools else []
             if not calls and not self._agent.users:
                 return
             self._episode.check_limits()  # Do not run tools if no turn is left in which to read their output.

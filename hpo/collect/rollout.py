@@ -71,6 +71,7 @@ class Rollout:
         self._is_paused = False
         # The engine's weights and their version.
         self._latest: tuple[Iterable[Mapping[str, Tensor]], int] | None = None
+        end_token_ids |= renderer.turn_end_ids if renderer else frozenset()
         params = SamplingParams(
             max_tokens=min(config.data.max_response_length, rollout.agent.max_turn_tokens or 2**62),
             temperature=rollout.temperature,

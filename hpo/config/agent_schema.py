@@ -32,7 +32,7 @@ class MultiTurnConfig(Section):
     tools: list[str] = key([], "Files or modules whose public functions are tools, or file.py:function")
     tool_config_path: str | None = key(None, "verl's YAML file of tool classes")
     interaction_config_path: str | None = key(None, "verl's YAML file of simulated users")
-    format: str = key("hermes", "The syntax of a call", choices=("hermes",))
+    format: str = key("auto", "The syntax of tool calls and reasoning. Auto is that of the chat template")
     max_parallel_calls: int = key(1, "Calls that are run a turn. Further ones get an error", at_least=1)
     max_tool_response_length: int = key(256, "Characters of a tool's reply", at_least=1)
     tool_response_truncate_side: str = key(

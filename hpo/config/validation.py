@@ -20,6 +20,7 @@ _PART_KEYS: dict[str, registry.Registry] = {
     "reward_model.reward_manager": registry.REWARD_MANAGERS,
     "actor_rollout_ref.rollout.name": registry.ENGINES,
     "actor_rollout_ref.rollout.agent.name": registry.AGENTS,
+    "actor_rollout_ref.rollout.multi_turn.format": registry.SYNTAXES,
 }
 
 
@@ -42,7 +43,7 @@ def unknown_parts(config: Config) -> Iterator[str]:
         chosen = value_at(config, name)
         if parts is registry.AGENTS and (chosen is None or config.actor_rollout_ref.rollout.agent.path):
             continue
-        other_names = TORCH_ENGINE_NAMES if parts is registry.ENGINES else ()
+        other_names = {registry.ENGINES: TORCH_ENGINE_NAMES, registry.SYNTAXES: ("auto",)}.get(parts, ())
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
             yield f"{name}: {parts.describe_unknown(chosen)}"
     for chosen in config.algorithm.group_filters:

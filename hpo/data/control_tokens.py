@@ -105,6 +105,10 @@ def is_escaped(text: str) -> bool:
     return _MARK in text
 
 
+def unescaped(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
 def _is_markup(spelling: str, template: str) -> bool:
     """Return whether an added token that is not flagged as special is markup. Words and white space are not."""
     has_signs = re.search(r"[^\w\s]", spelling)

@@ -91,9 +91,10 @@ class PromptDataset:
         config: DataConfig,
         agent_tools: AgentTools | None = None,
         vision: Vision | None = None,
+        tool_format: str = "auto",
     ) -> None:
         self._config = config
-        self._renderer = PromptRenderer(tokenizer, config, agent_tools, vision=vision)
+        self._renderer = PromptRenderer(tokenizer, config, agent_tools, vision=vision, tool_format=tool_format)
         outlined = self._outlined(records)
         of_rows = (images_in(record.fields[config.prompt_key]) for record in outlined if outlined is not records)
         self.image_tokens = max((sum(each.tokens for each in row) for row in of_rows), default=0)  # In one row.

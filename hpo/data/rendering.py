@@ -14,6 +14,7 @@ from hpo.data.image_text import ImageText, has_marks
 from hpo.data.message_parts import images_in, text_of
 from hpo.data.readers import Record
 from hpo.data.rows import STANDARD_ROLES
+from hpo.data.template_fields import TemplateFields
 from hpo.data.tool_use import (
     Schema,
     merged_tools,
@@ -24,6 +25,8 @@ from hpo.data.tool_use import (
 )
 from hpo.errors import ConfigError, DataError
 from hpo.families.vision import Vision
+from hpo.registry import SYNTAXES
+from hpo.syntax import Syntax, syntax_name
 
 AgentTools = Callable[[Mapping[str, Any]], Sequence[Schema]]  # Maps a row's columns to its agent's tool schemas.
 _CHARACTERS_A_TOKEN = 8  # More than most text has, so text that fits is seldom tokenised twice.
@@ -76,6 +79,7 @@ class PromptRenderer:
         agent_tools: AgentTools | None = None,
         escapes_control_tokens: bool = True,
         vision: Vision | None = None,
+        tool_format: str = "auto",
     ) -> None:
         """Set up rendering. `escapes_control_tokens` applies to agents' chats only: a row's prompt is never escaped."""
         self.tokenizer, self._config, self._agent_tools = tokenizer, config, agent_tools
@@ -88,6 +92,9 @@ class PromptRenderer:
             raise ConfigError(
                 "The model has no chat template. Set data.apply_chat_template=false to use prompts as they are."
             )
+        self._template = config.apply_chat_template_kwargs.get("chat_template") or tokenizer.chat_template
+        self.tool_format, self.syntax_name = tool_format, syntax_name(self._template, tool_format)
+        self.syntax: Syntax = SYNTAXES.get(self.syntax_name)()
         bos = tokenizer.bos_token_id
         adds_bos = bos is not None and tokenizer("a")["input_ids"][0] == bos
         self._bos = [bos] if adds_bos else []
@@ -133,7 +140,17 @@ class PromptRenderer:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        return ControlTokens(self.tokenizer, self._config.apply_chat_template_kwargs.get("chat_template"))
+        return ControlTokens(self.tokenizer, self._template)
+
+    @cached_property
+    def fields(self) -> TemplateFields:
+        return TemplateFields.of(self.render, self.syntax)
+
+    @cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        """Return the ids of the tokens that end a turn in the syntax, such as the one that follows a call."""
+        added = self.tokenizer.get_added_vocab() if self.uses_template and self.syntax.stop_tokens else {}
+        return frozenset(added[token] for token in self.syntax.stop_tokens if token in added)
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -147,8 +164,7 @@ class PromptRenderer:
     @cached_property
     def renders_messages_apart(self) -> bool:
         """Return whether the template's text for a message seems to depend only on the opening and its neighbours."""
-        template = self._config.apply_chat_template_kwargs.get("chat_template") or self.tokenizer.chat_template
-        return isinstance(template, str) and not _LOOKS_FAR.search(template)
+        return isinstance(self._template, str) and not _LOOKS_FAR.search(self._template)
 
     def tools_of(self, fields: Mapping[str, Any]) -> list[Schema]:
         """Return the tool schemas for a row's prompt: its agent's, and those in the row's own tools column."""
@@ -159,7 +175,9 @@ class PromptRenderer:
 
     def with_tools(self, messages: Sequence[dict[str, Any]], tools: Sequence[Any] | None) -> list[dict[str, Any]]:
         """Return the messages for the template, adding a description of the tools if it cannot render their schemas."""
-        return with_tools_described(messages, tools) if tools and not self.takes_tools else list(messages)
+        if tools and not self.takes_tools:
+            return with_tools_described(messages, tools, self.syntax.example)
+        return list(messages)
 
     def render(self, messages: Sequence[dict[str, Any]], tools: Sequence[Any] | None = None, **more: Any) -> str:
         listed = {"tools": list(tools)} if tools and self.takes_tools else {}

@@ -8,6 +8,7 @@ from hpo.config.schema import DataConfig
 from hpo.data.cells import stored_object
 from hpo.data.json_rows import parse_cell
 from hpo.errors import DataError
+from hpo.syntax.json_calls import Hermes
 
 TOOLS_COLUMN = "tools"
 DESCRIBED_INSTEAD = "The chat template takes no tools, so they are described in the system message."
@@ -48,21 +49,20 @@ def merged_tools(agents: Sequence[Schema], rows: Sequence[Schema]) -> list[Schem
     return [replacing.get(_name(each), each) for each in agents] + [each for each in rows if _name(each) not in own]
 
 
-def describe_tools(schemas: Sequence[Schema]) -> str:
+def describe_tools(schemas: Sequence[Schema], example: str = Hermes.example) -> str:
     """Return the tools and the way to call them as text, for a chat template that has no place for tools."""
     listed = "\n".join(json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in schemas)
-    call = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-    return f"You have these tools:\n{listed}\nTo use one, write {call}"
+    return f"You have these tools:\n{listed}\nTo use one, write {example}"
 
 
-def with_tools_described(messages: Sequence[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
+def with_tools_described(messages: Sequence[dict[str, Any]], tools: Sequence[Any], example: str = Hermes.example) -> list[dict[str, Any]]:
     """Return the messages with a description of the tools in their system message."""
     from transformers.utils import get_json_schema  # Imported late, so that reading rows needs no transformers.
 
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]  # A template takes functions too.
     has_system = bool(messages) and messages[0]["role"] == "system"
     system = messages[0] if has_system else {"role": "system", "content": ""}
-    own, added = system["content"], f"\n\n{describe_tools(schemas)}"
+    own, added = system["content"], f"\n\n{describe_tools(schemas, example)}"
     content = [*own, {"type": "text", "text": added}] if isinstance(own, list) else f"{own}{added}".lstrip()
     return [system | {"content": content}, *messages[has_system:]]
 

@@ -1,37 +1,20 @@
-"""Parsing tool calls in the Hermes format, and shortening the tools' replies."""
+"""A model's mistakes in calling tools, and shortening the tools' replies."""
 
-import json
-from typing import Any, NamedTuple
-
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+from hpo.syntax import Malformed, Reply, ToolCall
+from hpo.syntax.json_calls import Hermes
 
 
 class ToolError(Exception):
     """A mistake by the model, which is shown the message and goes on. Any other exception fails the episode."""
 
 
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
+def calls_in(reply: Reply) -> list[ToolCall | ToolError]:
+    return [ToolError(call.advice) if isinstance(call, Malformed) else call for call in reply.calls]
 
 
 def read_calls(reply: str) -> list[ToolCall | ToolError]:
-    """Return each complete tool call in the reply. Calls inside the model's reasoning do not count."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
-    return [_read(piece.rpartition(_OPEN)[2]) for piece in said.split(_CLOSE)[:-1] if _OPEN in piece]
-
-
-def _read(text: str) -> ToolCall | ToolError:
-    try:
-        call = json.loads(text)
-        name, arguments = call["name"], call.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        json.dumps(arguments, ensure_ascii=False).encode()  # A lone surrogate cannot be tokenised.
-        if isinstance(name, str) and isinstance(arguments, dict):
-            return ToolCall(name, arguments)
-    except (KeyError, RecursionError, TypeError, ValueError):
-        pass
-    return ToolError('a call is JSON, as in {"name": "...", "arguments": {...}}.')
+    """Return each complete call in Hermes' syntax. `Chat.parse` reads the model's own."""
+    return calls_in(Hermes().parse(reply))
 
 
 def shorten(text: str, limit: int, side: str) -> str:

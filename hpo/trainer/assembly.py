@@ -96,6 +96,7 @@ class _Job:
         self._pad_token_id = next(token for token in padding if token is not None)
         self._rules = Scorer(self._manager, config.reward_model, self._pad_token_id)
         self._escapes = config.actor_rollout_ref.rollout.agent.escape_control_tokens
+        self._tool_format = config.actor_rollout_ref.rollout.multi_turn.format
         reward = config.reward_model
         self._reward_inputs = RewardInputs(reward, self._tokenizer, self._escapes) if reward.enable else None
         self._validates_by_rules = True
@@ -186,6 +187,7 @@ class _Job:
             self._config.data,
             lambda row: self._agents.for_row(row).prompt_tools(),
             self._vision,
+            self._tool_format,
         )
         dropped = f", after leaving out {dataset.dropped:,} that are too long" if dataset.dropped else ""
         if dataset.image_tokens:
@@ -266,9 +268,7 @@ class _Job:
             logger.info(f"This model takes the plain path, in padded batches that share no tokens, because {reason}.")
         setup = EngineSetup(config=config, layout=self._layout, tokenizer=self._tokenizer, weights_follow=bool(actor))
         engine = self._launcher.start_engine(setup, actor.workers if actor else None)
-        renderer = PromptRenderer(
-            self._tokenizer, config.data, escapes_control_tokens=self._escapes, vision=self._vision
-        )
+        renderer = PromptRenderer(self._tokenizer, config.data, None, self._escapes, self._vision, self._tool_format)
         rollout = Rollout(config, engine, self._agents, scorer, end_token_ids(model, self._tokenizer), renderer)
         self._make_room = rollout.make_room
         return self._resources.enter_context(closing(rollout))

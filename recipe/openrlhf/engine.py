@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpo.agents import Episode, Generation
-from hpo.agents.conversation import decode, reply_and_ending
+from hpo.agents.splicing import decode, reply_and_ending
 
 
 @dataclass(slots=True)

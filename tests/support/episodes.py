@@ -43,8 +43,10 @@ def register(part):
 def play(tokenizer, part, script, *overrides, reward=lambda **_: 7.0, config=None, draw=0, vision=None, **fields):
     """One group, on `messages` or else the question "Q?". Returns its samples and the engine's requests."""
     config = config or quick_config([*([register(part)] if part else []), "data.max_response_length=4000", *overrides])
-    escapes = config.actor_rollout_ref.rollout.agent.escape_control_tokens
-    renderer = PromptRenderer(tokenizer, config.data, escapes_control_tokens=escapes, vision=vision)
+    rollout = config.actor_rollout_ref.rollout
+    renderer = PromptRenderer(
+        tokenizer, config.data, None, rollout.agent.escape_control_tokens, vision, rollout.multi_turn.format
+    )
     messages = fields.pop("messages", [{"role": "user", "content": "Q?"}])
     columns = {"data_source": "toy", "reward_model": {"ground_truth": "12"}, "extra_info": {}} | fields
     prompt = Prompt(

@@ -1,0 +1,7 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+from hpo.syntax import deepseek, gemma, harmony, json_calls, tagged  # noqa: F401 (they register themselves)
+from hpo.syntax.choosing import syntax_name
+from hpo.syntax.syntax import Malformed, Reply, Syntax, ToolCall, register_syntax
+
+__all__ = ["Malformed", "Reply", "Syntax", "ToolCall", "register_syntax", "syntax_name"]

@@ -1,0 +1,153 @@
+"""Reading a reply from left to right, so that markup inside a call's argument is never taken for markup."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from hpo.registry import SYNTAXES
+
+register_syntax = SYNTAXES.register
+Tools = Sequence[Mapping[str, Any]]
+_JSON = json.JSONDecoder()
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Malformed(NamedTuple):
+    """A call that cannot be read. It is never run, and its text stays in the reply's content."""
+
+    advice: str  # What the model may be told.
+
+
+class Unclosed(ValueError):
+    """A value runs to the end of the reply, so whatever follows its start is inside it."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # As the model wrote it.
+    prose: str  # The text without its valid calls.
+    content: str  # The prose without the reasoning.
+    reasoning: str = ""
+    calls: tuple[ToolCall | Malformed, ...] = ()
+
+    @cached_property
+    def valid_calls(self) -> list[ToolCall]:
+        return [call for call in self.calls if isinstance(call, ToolCall)]
+
+
+class Syntax(ABC):
+    """One family's markup. A subclass says where a call starts, and reads and writes one."""
+
+    in_template = "(?!)"  # A pattern that is found in the source of the family's chat templates, and in no other's.
+    call_start = "(?!)"  # A pattern.
+    call_end = ""  # A pattern. Without one, a call that cannot be read takes the rest of the reply.
+    reasoning_tags = ("<think>", "</think>")
+    stop_tokens: tuple[str, ...] = ()  # Tokens that end a turn, beside the tokenizer's own.
+    history_ends: tuple[str, ...] = ()  # Tokens that end a turn only once it is history.
+    needs_fields = False  # Whether the family's templates refuse a reply's markup in a message's content.
+
+    @abstractmethod
+    def read(self, text: str, start: int, tools: Tools) -> tuple[list[ToolCall], int]:
+        """Return the calls whose markup begins at `start`, and where it ends. Raise ValueError if it is not valid."""
+
+    @abstractmethod
+    def write(self, call: ToolCall) -> str:
+        """Return the call as the model would write it."""
+
+    @property
+    def example(self) -> str:
+        return self.write(ToolCall("NAME", {"KEY": "VALUE"}))
+
+    @property
+    def advice(self) -> str:
+        return f"write a call as in {self.example}"
+
+    def for_template(self, reply: Reply) -> Reply:
+        """Return a reply that has calls in a form that the family's templates render correctly."""
+        return reply
+
+    def parse(self, text: str, tools: Tools = (), context: str = "", reads_calls: bool = True) -> Reply:
+        """Split a reply. `tools` give the arguments' types, and `context` may end by opening the reasoning."""
+        opening, closing = self.reasoning_tags
+        whole, text = text, self._without_ending(text)
+        is_thinking = context.rstrip().endswith(opening) and not text.lstrip().startswith(opening)
+        reasoning, content, prose, calls, place = "", "", "", list[ToolCall | Malformed](), 0
+        while True:
+            if is_thinking:
+                thought, end, _ = text[place:].partition(closing)
+                reasoning, prose = reasoning + thought, prose + thought + end
+                place, is_thinking = place + len(thought + end), False
+            if not (found := self._marks.search(text, place)):
+                break
+            content, prose = content + text[place : found.start()], prose + text[place : found.start()]
+            place = found.end()
+            if found["opening"]:
+                prose, is_thinking = prose + opening, True
+            elif found["closing"]:  # So all that came before was reasoning, calls included.
+                reasoning = text[: found.start()].lstrip().removeprefix(opening)
+                content, prose, calls = "", text[:place], []
+            else:
+                read, place = self._calls_at(text, found, tools)
+                if not (reads_calls and read and isinstance(read[0], ToolCall)):
+                    content, prose = content + text[found.start() : place], prose + text[found.start() : place]
+                calls += read if reads_calls else []
+        content, prose = content + text[place:], prose + text[place:]
+        if prose != text:  # The white space around calls and reasoning belongs to their markup.
+            content, prose = content.rstrip(), prose.rstrip()
+        return Reply(whole, prose, content if content == text else content.lstrip("\n"), reasoning.strip(), (*calls,))
+
+    @cached_property
+    def _marks(self) -> re.Pattern[str]:
+        opening, closing = map(re.escape, self.reasoning_tags)
+        return re.compile(f"(?P<opening>{opening})|(?P<closing>{closing})|{self.call_start}")
+
+    def _without_ending(self, text: str) -> str:
+        return next((text.removesuffix(token) for token in self.stop_tokens if text.endswith(token)), text)
+
+    def _calls_at(self, text: str, start: re.Match[str], tools: Tools) -> tuple[Sequence[ToolCall | Malformed], int]:
+        try:
+            calls, place = self.read(text, start.start(), tools)
+            return [checked(call) for call in calls], place
+        except (RecursionError, ValueError) as error:
+            is_unclosed = isinstance(error, Unclosed)
+        if not self.call_end:
+            return [Malformed(self.advice)], len(text)
+        end, inner = (re.compile(each).search(text, start.end()) for each in (self.call_end, self.call_start))
+        if not end:
+            return [], len(text)  # It was cut short.
+        if inner and inner.start() < end.start():
+            if not re.search('[{<"]', text[start.end() : inner.start()]):
+                return [], start.end()  # The tag was only mentioned.
+            is_unclosed = True
+        return [Malformed(self.advice)], len(text) if is_unclosed else end.end()
+
+
+def checked(call: ToolCall) -> ToolCall:
+    """Return the call, or raise ValueError unless it can be sent as JSON and tokenised."""
+    if not (isinstance(call.name, str) and call.name and isinstance(call.arguments, dict)):
+        raise ValueError("A call has a name, and an object as its arguments.")
+    json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
+    return call
+
+
+def expect(pattern: str, text: str, start: int) -> re.Match[str]:
+    if not (found := re.compile(pattern).match(text, start)):
+        raise ValueError(f"Expected {pattern}")
+    return found
+
+
+def json_at(text: str, start: int) -> tuple[Any, int]:
+    """Return the JSON value that begins at `start`, after any white space, and where it ends."""
+    return _JSON.raw_decode(text, expect(r"\s*", text, start).end())
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
