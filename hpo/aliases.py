@@ -24,6 +24,7 @@ ALIASES = {
     "hpo.config.role_memory": "hpo.plan.role_memory",
     "hpo.config.spellings": "hpo.config.verl_aliases",
     "hpo.config.unused": "hpo.plan.unused",
+    "hpo.experimental.agent_loop": "hpo.agents.verl",
     "hpo.models.attention": "hpo.attention.interface",
     "hpo.models.attention_blocks": "hpo.attention.blocks",
     "hpo.models.attention_varlen": "hpo.retired.attention",
@@ -69,6 +70,8 @@ ALIASES = {
     "hpo.trainer.scoring": "hpo.rewards.scoring",
     "hpo.trainer.stopping": "hpo.runtime.stopping",
     "hpo.trainer.token_choice": "hpo.trainer.learn.token_choice",
+    "hpo.utils.profiler": "hpo.agents.verl.timing",
+    "hpo.utils.rollout_trace": "hpo.agents.verl.timing",
     "hpo.workers.profiler": "hpo.runtime.profiler",
     "hpo.workers.reward_manager": "hpo.rewards.managers",
     "hpo.workers.rollout": "hpo.engines",
@@ -93,12 +96,14 @@ ALIASES = {
     "hpo.trainer.batch:trained_values": "hpo.retired:trained_values",
     "hpo.workers.model_worker:FOR_LESS_STATE": "hpo.workers.model_worker:OUT_OF_MEMORY_ADVICE",
     "hpo.workers.model_worker:Load": "hpo.models.sliced_loading:SlicedLoader",
+    "hpo.workers.rollout.replica:TokenOutput": "hpo.agents.verl.server_manager:TokenOutput",
     "hpo.workers.rollout.torch_engine.decode_attention:DecodeAttention": "hpo.retired.kv_rows:DecodeAttention",
     "hpo.workers.rollout.torch_engine.kv_cache:KVRows": "hpo.retired.kv_rows:KVRows",
     "hpo.workers.rollout.torch_engine.thin_products:use_thin_products": (
         "hpo.engines.torch_engine.small_batch_matmul:use_small_batch_matmul"
     ),
 }
+_ONLY_OF_ALIASES = ("hpo.experimental", "hpo.utils")  # Packages that hold nothing else.
 _HAVE_ALIASED_NAMES = {old.partition(":")[0] for old in ALIASES if ":" in old}
 
 
@@ -166,6 +171,8 @@ class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not name.startswith("hpo."):
             return None
+        if name in _ONLY_OF_ALIASES:
+            return ModuleSpec(name, None, is_package=True)
         if moved_to := _moved_to(name):
             real = find_spec(moved_to)
             return real and ModuleSpec(name, _AliasLoader(), is_package=real.submodule_search_locations is not None)

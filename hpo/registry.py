@@ -142,7 +142,18 @@ AGENTS = Registry("agent", "hpo.agents", ("single_turn_agent", "tool_agent", "co
 SYNTAXES = Registry(
     "tool syntax",
     "hpo.syntaxes",
-    ("deepseek_v4", "deepseek_v3", "deepseek_v31", "gemma4", "gpt-oss", "mistral", "glm", "qwen3_coder", "hermes", "llama3"),
+    (
+        "deepseek_v4",
+        "deepseek_v3",
+        "deepseek_v31",
+        "gemma4",
+        "gpt-oss",
+        "mistral",
+        "glm",
+        "qwen3_coder",
+        "hermes",
+        "llama3",
+    ),
 )
 
 LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")

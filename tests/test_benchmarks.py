@@ -48,6 +48,10 @@ def test_the_controller_runs_a_step_without_a_model(model_folder):
     assert script["planning"](64, 4).startswith("Planning 64")
 
 
+def test_the_endpoint_holds_its_episodes_at_once(model_folder):
+    assert load("endpoint.py")["measure"](20, 3, str(model_folder())).startswith("20 episodes of 3 calls: 0 lost")
+
+
 def test_the_trees_benchmark_compares_each_workload_with_separate_rows(model_folder, capsys):
     load("prefix_tree.py")["main"](["--model", str(model_folder()), "--repeats", "1"])
     lines = capsys.readouterr().out.splitlines()

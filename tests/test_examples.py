@@ -62,6 +62,13 @@ def test_the_manuals_environment_and_agent(tokenizer, tmp_path):
     assert scores == [(1, 2), (1, 2)]
 
 
+def test_the_manuals_agent_with_an_sdk(tokenizer, tmp_path):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/outside-agents.md").read_text())
+    (path := tmp_path / "asking.py").write_text(code)
+    (sample,), _ = episodes.play(tokenizer, None, ["It is 12."], f"{episodes.AGENT}.path={path}")
+    assert sample.score == 1
+
+
 def test_gsm8k_is_prepared_and_trained_on(small, tmp_path):
     rows = [{"question": f"What is {n} thousand?", "answer": f"Count.\n#### {n},000"} for n in range(1, 5)]
     for split in ("train", "test"):
@@ -82,7 +89,7 @@ def manual_commands():
 
 
 @pytest.mark.parametrize("arguments", list(manual_commands()))
-def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder, capsys):
+def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder, capsys, monkeypatch):
     if re.search(
         "nnodes|name=(vllm|sglang)", " ".join(arguments)
     ):  # The cluster's and the engines' tests run their like.
@@ -91,6 +98,9 @@ def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder
         return
     if "quickstart_vision" in arguments:
         small = [*small, f"{MODEL}.path={vision_folder('idefics3')}"]
+    if "lookup" in arguments:  # Each episode starts an interpreter.
+        monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # noqa: PTH120
+        small = [*small, "data.train_batch_size=1", "actor_rollout_ref.rollout.n=2", "data.val_files=[]"]
     questions = write_jsonl(
         tmp_path / "questions.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(4)]
     )

@@ -15,7 +15,8 @@ from hpo.config.keys import walk
 
 # Of a module with `__all__`, those names. Of another, the functions and classes that it defines.
 MODULES = """
-hpo hpo.agents hpo.config hpo.errors hpo.families hpo.interactions.base hpo.protocol
+hpo hpo.agents hpo.config hpo.errors hpo.families hpo.interactions.base hpo.protocol hpo.sandbox hpo.syntax
+hpo.experimental.agent_loop
 hpo.single_controller hpo.single_controller.base
 hpo.single_controller.base.decorator hpo.single_controller.ray hpo.tools hpo.tools.base_tool hpo.tools.schemas
 hpo.tracking hpo.traits hpo.trainer.main_ppo hpo.trainer.ppo.core_algos hpo.workers.reward_manager hpo.workers.rollout

@@ -1,6 +1,7 @@
 """Every rollout is an episode, recorded in token ids. Write an `Environment`, or for full control an `Agent`."""
 
 from hpo.agents.agent import Agent, SingleTurnAgent, register_agent
+from hpo.agents.command import CommandAgent
 from hpo.agents.conversation import Chat, Transcript
 from hpo.agents.environment import Environment, Step
 from hpo.agents.episode import Episode, LimitReached, Limits
@@ -13,6 +14,7 @@ from hpo.tools import ToolError
 __all__ = [
     "Agent",
     "Chat",
+    "CommandAgent",
     "Environment",
     "Episode",
     "Generation",

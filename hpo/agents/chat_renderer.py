@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from hpo.agents.chat_log import Message
@@ -13,28 +13,28 @@ from hpo.agents.structured import structured, without_own_keys
 from hpo.errors import ConfigError
 from hpo.syntax import Reply
 
+_OWN_FIELDS = {"tool_calls", "reasoning_content", "reasoning", "thinking"}
 _STAND_IN = secrets.token_hex(16)  # Marks a reply's place in a rendered chat. Random, so no other text has it.
 
 
 class ChatRenderer:
-    def __init__(
-        self,
-        episode: Episode,
-        tools: Sequence[Any],
-        reply_of: Callable[[Message], Reply | None],
-        allowed_tokens: Collection[str] = (),
-    ) -> None:
-        """`reply_of` gives the parts of an assistant's message, or None if the template is to get it as it is."""
+    def __init__(self, episode: Episode, tools: Sequence[Any], allowed_tokens: Collection[str] = ()) -> None:
         assert episode.renderer is not None
         if not episode.renderer.uses_template:
             raise ConfigError("An agent that talks in messages needs data.apply_chat_template=true.")
-        self._renderer, self._tools, self._reply_of = episode.renderer, tools, reply_of
+        self._renderer, self._tools = episode.renderer, tools
+        self._prompt, self._parsed = episode.prompt.messages, episode.chat_log.parsed
         controls, sampled_tokens = self._renderer.control_tokens, episode.chat_log.replies
         self._escaping = Escaping(controls, episode.prompt.messages, sampled_tokens, allowed_tokens)
         self._chat_text = ChatText(self._render, self._renderer.renders_messages_apart)
 
     def text_of(self, messages: Sequence[Message]) -> str:
         return self._chat_text.of(structured(messages, self._reply_of, self._renderer))
+
+    def parse(self, reply: str) -> Reply:
+        if reply not in self._parsed:
+            self._parsed[reply] = self._renderer.syntax.parse(reply, self._tools)
+        return self._parsed[reply]
 
     def record_reply(self, prefill: str, text: str, ids: Iterable[int]) -> str:
         """Note which control tokens a reply really has, and return its text as later renderings will have it."""
@@ -57,6 +57,11 @@ class ChatRenderer:
             return None
         _, found, rest = text.rpartition(_STAND_IN)
         return rest if found else None
+
+    def _reply_of(self, message: Message) -> Reply | None:
+        """Return the parts of an assistant's message, unless it is the prompt's or already has fields for them."""
+        is_raw = isinstance(message.get("content"), str) and not message.keys() & _OWN_FIELDS
+        return self.parse(message["content"]) if is_raw and message not in self._prompt else None
 
     def _render(self, messages: list[Message]) -> str:
         if self._renderer.escapes_control_tokens:

@@ -1,17 +1,24 @@
 """Finding and building the agents that the configuration and the rows name."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from hpo.agents.agent import Agent
 from hpo.agents.environment import Environment, EnvironmentAgent
+from hpo.agents.verl.agent_loop import AgentLoopBase
+from hpo.agents.verl.loop_agent import LoopAgent
 from hpo.config.schema import Config
 from hpo.errors import ConfigError, as_config_error
 from hpo.plugins import import_object, import_source
 from hpo.registry import AGENTS
+from hpo.tools.loading import read_yaml
 
 _KEY = "actor_rollout_ref.rollout.agent"
+_KINDS = "hpo.agents.Agent or hpo.agents.Environment, or of verl's AgentLoopBase as hpo has it"
 
 
 class Agents:
@@ -19,31 +26,38 @@ class Agents:
 
     def __init__(self, config: Config, tokenizer: Any) -> None:
         self._config, self._tokenizer = config, tokenizer
-        self._built: dict[type, Agent] = {}
+        self._built: dict[type | str, Agent] = {}
         rollout = config.actor_rollout_ref.rollout
-        path, name = rollout.agent.path, rollout.agent_name
-        self.configured = self._build(
-            _in_file(path, rollout.agent.name) if path else AGENTS.get(name), rollout.agent.kwargs
-        )
+        path, name, kwargs = rollout.agent.path, rollout.agent_name, rollout.agent.kwargs
+        self._loops = _listed_loops(rollout.agent.agent_loop_config_path)
+        self.configured = self._build(_in_file(path, rollout.agent.name), kwargs) if path else self._named(name, kwargs)
 
     def for_row(self, fields: Mapping[str, Any]) -> Agent:
         name = fields.get("agent_name")
-        return self.configured if name is None else self._build(AGENTS.get(str(name)), {})
+        return self.configured if name is None else self._named(str(name), {})
 
-    def _build(self, part: Any, kwargs: Mapping[str, Any]) -> Agent:
+    def _named(self, name: str, kwargs: Mapping[str, Any]) -> Agent:
+        if name in self._loops:  # Two names may be for one class, with different arguments.
+            part, listed = self._loops[name]
+            return self._build(part, {**listed, **kwargs}, name)
+        if self._loops and name not in AGENTS.names():
+            raise ConfigError(
+                f"{AGENTS.describe_unknown(name)} {_KEY}.agent_loop_config_path has {', '.join(self._loops)}."
+            )
+        return self._build(AGENTS.get(name), kwargs)
+
+    def _build(self, part: Any, kwargs: Mapping[str, Any], name: str | None = None) -> Agent:
         if not _is_part(part):
-            raise ConfigError(f"{_KEY}: {part!r} must be a subclass of hpo.agents.Agent or hpo.agents.Environment.")
-        if part not in self._built:
+            raise ConfigError(f"{_KEY}: {part!r} must be a subclass of {_KINDS}.")
+        if (key := name or part) not in self._built:
             if missing := ", ".join(sorted(part.__abstractmethods__)):
                 raise ConfigError(f"{part.__name__} does not define {missing}.")
-            if issubclass(part, Agent) and not inspect.iscoroutinefunction(part.run):
+            if not issubclass(part, Environment) and not inspect.iscoroutinefunction(part.run):
                 raise ConfigError(f"{part.__name__}.run must be async. For plain code, write an Environment.")
             with as_config_error(f"Building {part.__name__} with {_KEY}.kwargs"):
-                inspect.signature(part).bind(**kwargs)
-                agent = EnvironmentAgent(part, kwargs) if issubclass(part, Environment) else part(**kwargs)
-                self._built[part] = agent
+                self._built[key] = agent = _as_agent(part, kwargs)
                 agent.prepare(self._config, self._tokenizer)
-        return self._built[part]
+        return self._built[key]
 
     def close(self) -> None:
         for agent in self._built.values():
@@ -51,7 +65,31 @@ class Agents:
 
 
 def _is_part(candidate: Any) -> bool:
-    return isinstance(candidate, type) and issubclass(candidate, Agent | Environment)
+    return isinstance(candidate, type) and issubclass(candidate, Agent | Environment | AgentLoopBase)
+
+
+def _as_agent(part: Any, kwargs: Mapping[str, Any]) -> Agent:
+    if issubclass(part, AgentLoopBase):
+        return LoopAgent(part, kwargs)
+    inspect.signature(part).bind(**kwargs)
+    return EnvironmentAgent(part, kwargs) if issubclass(part, Environment) else part(**kwargs)
+
+
+def _listed_loops(path: str | None) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Return the classes in verl's YAML file of agent loops by name, each with its arguments."""
+    if path is None:
+        return {}
+    if not isinstance(entries := read_yaml(path, resolve=True), list) or not entries:
+        raise ConfigError(f"{path} must hold a list of agent loops, each with a name and a _target_.")
+    loops: dict[str, tuple[Any, dict[str, Any]]] = {}
+    for number, entry in enumerate(entries, 1):
+        target = isinstance(entry, dict) and re.fullmatch(r"(.+)[.:](\w+)", str(entry.pop("_target_", "")))
+        if not target or entry.get("name") is None:
+            raise ConfigError(f"{path}: entry {number} needs a name, and a _target_ such as my_module.MyLoop.")
+        if (name := str(entry["name"])) in loops:
+            raise ConfigError(f"{path}: two entries are called {name}.")
+        loops[name] = import_object(*target.groups()), {str(key): each for key, each in OmegaConf.create(entry).items()}
+    return loops
 
 
 def _in_file(path: str, name: str | None) -> Any:
@@ -61,7 +99,7 @@ def _in_file(path: str, name: str | None) -> Any:
     own = {each for each in vars(module).values() if _is_part(each) and each.__module__ == module.__name__}
     leaves = sorted((each for each in own if not own & set(each.__subclasses__())), key=lambda each: each.__name__)
     if not leaves:
-        raise ConfigError(f"{path} defines no subclass of hpo.agents.Agent or hpo.agents.Environment.")
+        raise ConfigError(f"{path} defines no subclass of {_KINDS}.")
     if len(leaves) > 1:
         raise ConfigError(
             f"{path} defines {' and '.join(each.__name__ for each in leaves)}. Choose one by {_KEY}.name."

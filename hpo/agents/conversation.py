@@ -13,8 +13,6 @@ from hpo.agents.observed_images import read_images
 from hpo.agents.splicing import Sampled, Splicer, encode_after, reply_and_ending
 from hpo.syntax import Reply
 
-_OWN_FIELDS = {"tool_calls", "reasoning_content", "reasoning", "thinking"}
-
 
 class Transcript:
     """A raw-text context. Each added text is tokenised by itself, with no chat template and no added special tokens."""
@@ -76,7 +74,7 @@ class Chat:
         self._episode, self._syntax, self._log = episode, episode.renderer.syntax, episode.chat_log
         self._tools = episode.prompt.tools if tools is None else tools
         allowed = {allowed_tokens} if isinstance(allowed_tokens, str) else set(allowed_tokens)
-        self._renderer = ChatRenderer(episode, self._tools, self._reply_of, allowed)
+        self._renderer = ChatRenderer(episode, self._tools, allowed)
         self._splicer = Splicer(episode, self._tools)
         self._contents: dict[Sampled, str] = {}  # This chat's replies in order, each with its message's content.
 
@@ -101,13 +99,7 @@ class Chat:
 
     def parse(self, reply: str) -> Reply:
         """Return a reply's `content`, `reasoning` and `calls`, as the model's own syntax marks them."""
-        if reply not in self._log.parsed:
-            self._log.parsed[reply] = self._syntax.parse(reply, self._tools)
-        return self._log.parsed[reply]
-
-    def _reply_of(self, message: Message) -> Reply | None:
-        is_raw = isinstance(message.get("content"), str) and not message.keys() & _OWN_FIELDS
-        return self.parse(message["content"]) if is_raw and message not in self._episode.prompt.messages else None
+        return self._renderer.parse(reply)
 
     def _is_intact(self, reply: Sampled) -> bool:
         """Return whether a message still says what was sampled. An agent may add to a reply that has no end token."""

@@ -2,21 +2,24 @@
 
 import inspect
 import math
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hpo.agents.chat_log import ChatLog
 from hpo.agents.trajectory import GenerationAtTemperature, Trajectory
 from hpo.background import OwnThread
+from hpo.config.redaction import MASK
 from hpo.data.dataset import Prompt
 from hpo.data.rendering import PromptRenderer
-from hpo.engines.engine import Engine, Generation, GenerationRequest, SamplingParams
+from hpo.engines.engine import Engine, Generation, GenerationRequest, SamplingParams, StopReason
 from hpo.errors import ConfigError, EngineError, HpoError, user_traceback
 from hpo.images.token_ids import by_key, pictures_in
 from hpo.seeding import derive_seed
@@ -26,6 +29,21 @@ Ids = Sequence[int] | np.ndarray
 
 class LimitReached(BaseException):
     """Ends an episode, which is scored as it stands. It is a BaseException so that `except Exception` misses it."""
+
+
+class EpisodeFailed(Exception):
+    """Fails an episode with a message that needs no traceback."""
+
+
+class Access(NamedTuple):
+    base_url: str
+    api_key: str
+
+
+class Server(Protocol):
+    def admit(self, episode: "Episode") -> Access: ...
+
+    def revoke(self, key: str) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +68,19 @@ class Episode:
     draw: int = 0  # How many groups were drawn before this episode's, in this run or this validation.
     is_validation: bool = False
     wants_experts: bool = False  # Whether its turns are trained with the experts that the engine chose.
+    server: Server | None = None
 
     def __post_init__(self) -> None:
         self.trajectory, self.chat_log = Trajectory(images=by_key(self.prompt.images)), ChatLog()
         self._run_temperature = self.params.temperature
         self.engine_failure: HpoError | None = None  # Recorded here, so that an agent cannot swallow the error.
         self.thread = OwnThread()
-        self._requests, self._in_engine = count(), 0
+        self.was_refused = False  # Whether a limit has ruled out the endpoint's last request.
+        self.abandon: Callable[[], object] = lambda: None  # Cancels the agent.
+        self.last_words: Callable[[], str] = lambda: ""  # What to add to the message if the agent hangs.
+        self._access: Access | None = None
+        self._access_lock, self._has_ended = threading.Lock(), False
+        self._requests, self._waiting, self._turns_under_way = count(), 0, 0
         self._left_engine_at, self._own_seconds = time.monotonic(), 0.0
 
     @property
@@ -69,6 +93,16 @@ class Episode:
         """Return the environment's seed. A group's episodes share it, so that they are compared on the same problem."""
         return derive_seed(self.params.seed, self.group) % 2**32
 
+    @property
+    def base_url(self) -> str:
+        """Return the address at which an OpenAI client plays this episode. For Anthropic's, leave out the /v1."""
+        return self._admitted().base_url
+
+    @property
+    def api_key(self) -> str:
+        """Return the key that tells the endpoint which episode a request belongs to. It ends with the episode."""
+        return self._admitted().api_key
+
     async def generate(self, context: Ids, observed: Ids | None = None, **changes: Any) -> Generation:
         """Sample and record the next turn after `context`. `changes` override the sampling parameters.
 
@@ -77,9 +111,32 @@ class Episode:
         ids = np.asarray(context, dtype=np.int64)
         self.check_limits()
         new = self.trajectory.new_in(ids, None if observed is None else np.asarray(observed, dtype=np.int64))
-        room = self.limits.response_tokens - self.trajectory.length_with() - len(new)
-        generation = await self._sample(ids, changes, min(room, self.limits.row_tokens - len(ids)), is_turn=True)
+        room, turns = min(self._room_after(new), self.limits.row_tokens - len(ids)), len(self.trajectory.turns)
+        self._turns_under_way += 1
+        try:
+            generation = await self._sample(ids, changes, room, is_turn=True)
+        finally:
+            self._turns_under_way -= 1
+        if len(self.trajectory.turns) > turns:  # A turn that ran beside this one has changed the transcript.
+            return self.add_turn(ids, generation)
         self.trajectory.add_turn(ids, generation, new)
+        return generation
+
+    def add_turn(self, context: np.ndarray, generation: Generation, trained: np.ndarray | None = None) -> Generation:
+        """Record a sample as a turn, and return it as far as the limits have room for it.
+
+        `trained` marks which of its tokens to train. Those past the end of the marks are left out.
+        """
+        new = self.trajectory.new_in(context)
+        if (room := min(self._room_after(new), self.limits.row_tokens - len(context))) < 1:
+            raise self._reached("length")
+        length = int(min(room, len(generation.token_ids if trained is None else trained)))
+        if length < len(generation.token_ids):
+            kept = {name: getattr(generation, name)[:length] for name in ("token_ids", "log_probs", "versions")}
+            generation = replace(generation, **kept, stop_reason=StopReason.LENGTH)
+        turn = self.trajectory.add_turn(context, generation, new)
+        if trained is not None:
+            self.trajectory.rows[turn.row].sampled[turn.end - length : turn.end] = trained[:length]
         return generation
 
     async def sample(self, context: Ids, **changes: Any) -> Generation:
@@ -101,11 +158,15 @@ class Episode:
 
     def check_limits(self) -> None:
         """Raise `LimitReached` if the limits rule out another turn, whatever its context would be."""
-        if len(self.trajectory.turns) >= self.limits.turns:
+        self.check_turn(len(self.trajectory.turns) + self._turns_under_way)
+
+    def check_turn(self, earlier_turns: int) -> None:
+        """Do as `check_limits` does, for an agent that counts its turns itself."""
+        if earlier_turns >= self.limits.turns:
             raise self._reached("turns")
         if self.trajectory.length_with() >= self.limits.response_tokens:
             raise self._reached("length")
-        if self.trajectory.turns and self._own_seconds + self.seconds_since_engine() >= self.limits.seconds:
+        if earlier_turns and self._own_seconds + self.seconds_since_engine() >= self.limits.seconds:
             raise self._reached("time")
 
     def has_room_for(self, text: str, is_observed: bool = True) -> bool:
@@ -124,7 +185,39 @@ class Episode:
             raise self._reached("length")
 
     def seconds_since_engine(self) -> float:
-        return 0.0 if self._in_engine else time.monotonic() - self._left_engine_at
+        return 0.0 if self._waiting else time.monotonic() - self._left_engine_at
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Keep the time in this block out of the agent's time limits, as that in the engine is."""
+        self._own_seconds += self.seconds_since_engine()
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+            self._left_engine_at = time.monotonic()
+
+    def end(self) -> None:
+        """Revoke the episode's key, which stops its requests."""
+        with self._access_lock:
+            if self.server and self._access and not self._has_ended:
+                self.server.revoke(self._access.api_key)
+            self._has_ended = True
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._access.api_key, MASK) if self._access else text
+
+    def _admitted(self) -> Access:
+        with self._access_lock:
+            if self._access is None:
+                if self.server is None or self._has_ended:
+                    raise RuntimeError("An episode has an endpoint only while a run is playing it.")
+                self._access = self.server.admit(self)
+            return self._access
+
+    def _room_after(self, observed: np.ndarray) -> float:
+        return self.limits.response_tokens - self.trajectory.length_with() - len(observed)
 
     def _reached(self, limit: str) -> LimitReached:
         self.trajectory.limit = limit
@@ -153,10 +246,9 @@ class Episode:
             wants_experts=self.wants_experts,  # An agent that builds its own trajectory may train any of its samples.
             images=images,
         )
-        self._own_seconds += self.seconds_since_engine()
-        self._in_engine += 1
         try:
-            generation = await self._engine.generate(request)
+            with self.waiting():
+                generation = await self._engine.generate(request)
             _check_experts(request, generation)
         except HpoError as error:
             self.engine_failure = error
@@ -164,9 +256,6 @@ class Episode:
         except Exception as error:
             self.engine_failure = EngineError(f"Generation failed for {self.prompt.place}:\n{user_traceback(error)}")
             raise self.engine_failure from error
-        finally:
-            self._in_engine -= 1
-            self._left_engine_at = time.monotonic()
         if params.temperature == self._run_temperature:
             return generation
         parts = {part.name: getattr(generation, part.name) for part in fields(Generation)}

@@ -1,12 +1,15 @@
 """Deciding which spellings in a chat's messages are control tokens, and which are only text."""
 
+import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from hpo.agents.chat_log import Message
 from hpo.agents.structured import WRITTEN_AS
 from hpo.data.control_tokens import ControlTokens
+from hpo.data.template_fields import call_field
 from hpo.data.tool_use import with_call_objects
+from hpo.syntax import ToolCall
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,8 @@ class Escaping:
         content, allowed = message.get("content"), self.allowed
         if WRITTEN_AS in message:  # The template writes the markup, so any in an argument is only text.
             tokens = {*allowed, *self._tokens_of_assistant(message[WRITTEN_AS])}
-            calls = {key: value for key, value in with_call_objects(message).items() if key == "tool_calls"}
-            escaped_calls = self.controls.escape(calls, allowed)
-            return self.controls.escape(message, tokens) | ({} if escaped_calls == calls else escaped_calls)
+            calls = {"tool_calls": [*map(self._escaped_call, message["tool_calls"])]} if "tool_calls" in message else {}
+            return self.controls.escape(message, tokens) | calls
         if message.get("role") == "assistant":
             allowed = {*allowed, *self._tokens_of_assistant(content)}
         # JSON escapes can hide a token's spelling, so a tool call's arguments are decoded before they are checked.
@@ -51,6 +53,10 @@ class Escaping:
                 if isinstance(own, str) and own in content and self.controls.spelt_in(own):
                     return escaped | {"content": own.join(self.controls.escape(content.split(own, 1), allowed))}
         return escaped
+
+    def _escaped_call(self, call: Message) -> Message:
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        return call_field(ToolCall(*self.controls.escape((name, arguments), self.allowed)), call["id"])
 
     def _tokens_of_assistant(self, content: object) -> Collection[str]:
         if isinstance(content, str) and content:

@@ -1,9 +1,11 @@
 """Reading the images that an agent, an environment or a tool has put in a chat's messages."""
 
+from functools import partial
 from typing import Any
 
 from hpo.agents.chat_log import Message
 from hpo.agents.episode import Episode
+from hpo.background import in_daemon_thread
 from hpo.data.image_cells import CellReader
 from hpo.data.message_parts import images_in, refuse_video_and_audio, with_images
 from hpo.errors import ConfigError, DataError
@@ -19,7 +21,8 @@ async def read_images(episode: Episode, messages: list[Message]) -> None:
             for part in content:
                 refuse_video_and_audio(part)
             if not all(isinstance(image, Picture) for image in images_in([message])):
-                (messages[place],) = await episode.call(with_images, [message], lambda part: _picture(episode, part))
+                # Not on the episode's own thread, where a client of the endpoint may be waiting for this.
+                (messages[place],) = await in_daemon_thread(partial(with_images, [message], partial(_picture, episode)))
             episode.trajectory.images |= by_key(images_in([messages[place]]))
 
 

@@ -1,12 +1,16 @@
 """Running a user's agent on one episode, so that its crash or hang costs that episode alone."""
 
 import asyncio
+import re
 from dataclasses import dataclass, replace
 
 from hpo.agents.agent import Agent
-from hpo.agents.episode import Episode, LimitReached
+from hpo.agents.episode import Episode, EpisodeFailed, LimitReached
 from hpo.agents.trajectory import Trajectory
 from hpo.errors import HpoError, user_traceback
+
+# An HTTP client raises an error of its own where the endpoint has met `LimitReached`.
+_REFUSAL = re.compile(r"(?<!line )\b400\b|prompt is too long")
 
 
 @dataclass(frozen=True)
@@ -20,24 +24,24 @@ async def play(agent: Agent, episode: Episode, timeout: float) -> Played:
     episode.limits = replace(episode.limits, turns=min(episode.limits.turns, agent.max_turns))
     # The agent runs in its own task, which can be abandoned if it hangs again while it cleans up.
     task = asyncio.create_task(_run(agent, episode))
+    episode.abandon = task.cancel
     try:
         while not task.done() and (left := timeout - episode.seconds_since_engine()) > 0:
             await asyncio.wait([task], timeout=min(left, 1e6))
     finally:
         task.cancel()
+        episode.end()
     if episode.engine_failure:
         raise episode.engine_failure
     if not task.done():
         turns = len(episode.trajectory.turns)
-        return Played(
-            episode.trajectory,
-            f"The episode hung for {timeout:g} s after {turns} turns (actor_rollout_ref.rollout.agent.timeout).",
-        )
+        hung = f"The episode hung for {timeout:g} s after {turns} turns (actor_rollout_ref.rollout.agent.timeout)."
+        return Played(episode.trajectory, episode.without_key(f"{hung} {episode.last_words()}".rstrip()))
     if task.cancelled():
         return Played(episode.trajectory, "The agent awaited something that was cancelled.")
     if isinstance(outcome := task.result(), HpoError):
         raise outcome
-    return outcome
+    return replace(outcome, error=outcome.error and episode.without_key(outcome.error))
 
 
 async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
@@ -49,9 +53,15 @@ async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
         return error
     except (asyncio.CancelledError, GeneratorExit):
         raise
+    except EpisodeFailed as error:
+        return Played(episode.trajectory, str(error))
     except BaseException as error:  # Even a KeyboardInterrupt came from the agent: Ctrl-C goes to the main thread.
-        return Played(episode.trajectory, user_traceback(error))
+        report = user_traceback(error)
+        if not (episode.was_refused and _REFUSAL.search(report)):
+            return Played(episode.trajectory, report)
+        result = None
     finally:
+        episode.end()
         episode.thread.close()
     trajectory = episode.trajectory if result is None else result
     if not isinstance(trajectory, Trajectory):

@@ -34,7 +34,10 @@ def structured(
             if has_calls and number < len(reply.calls) and isinstance(call := reply.calls[number], ToolCall):
                 message = {"name": call.name, **message, "tool_call_id": _call_id(start, number)}
             elif not (has_calls or renderer.fields.shows_bare_results):
-                message = {"role": "user", "content": _joined("<tool_response>\n", message["content"], "\n</tool_response>")}
+                message = {
+                    "role": "user",
+                    "content": _joined("<tool_response>\n", message["content"], "\n</tool_response>"),
+                }
         # The templates that have no place for a tool's result also insist that the roles alternate.
         if is_merging and message.get("role") == "user":
             result[-1] = result[-1] | {"content": _joined(result[-1]["content"], "\n", message["content"])}

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import asdict
 from typing import Any
 
 from hpo.agents.agent import Agent, register_agent
@@ -18,6 +19,7 @@ from hpo.data.image_cells import is_pil_image
 from hpo.data.rendering import PromptRenderer
 from hpo.data.tool_use import merged_tools
 from hpo.errors import ConfigError, DataError
+from hpo.sandbox import Sandbox
 from hpo.syntax import ToolCall
 from hpo.tools import ToolError, ToolResponse
 from hpo.tools.calls import calls_in, shorten
@@ -35,7 +37,8 @@ class ToolAgent(Agent):
 
     def prepare(self, config: Config, tokenizer: Any) -> None:
         self.settings = config.actor_rollout_ref.rollout.multi_turn
-        self.tools, self.users = load_tools(self.settings), load_interactions(self.settings)
+        self.tools = load_tools(self.settings, Sandbox(**asdict(config.sandbox)))
+        self.users = load_interactions(self.settings)
         if not self.tools and not self.users:
             raise ConfigError("tool_agent needs actor_rollout_ref.rollout.multi_turn.tools or .tool_config_path.")
         self._schemas = [json.loads(json.dumps(tool.tool_schema)) for tool in self.tools.values()]

@@ -14,6 +14,7 @@ from torch import Tensor
 from hpo.agents import Agent, Episode, Limits, Trajectory
 from hpo.agents.agent import SingleTurnAgent
 from hpo.agents.choosing import Agents
+from hpo.agents.http.endpoint import Endpoint
 from hpo.agents.playing import play
 from hpo.background import BackgroundLoop
 from hpo.batch.experts import share_in_group
@@ -63,6 +64,7 @@ class Rollout:
         self._loop = BackgroundLoop("hpo-rollout")
         self._agents, self._renderer, self._limits = agents, renderer, _limits(config)
         self._config = rollout = config.actor_rollout_ref.rollout
+        self._endpoint = Endpoint(rollout.agent.endpoint, config.actor_rollout_ref.model.path or "hpo", self._loop)
         self._shares_devices = not config.engine_has_own_pool
         self._samples_may_pause = config.async_training.partial_rollout
         self._generating: set[asyncio.Future[Any]] = set()
@@ -113,7 +115,16 @@ class Rollout:
         # A group starts whole, since its episodes may wait for each other. A lone request holds nothing while it waits.
         async with nullcontext() if type(agent) is SingleTurnAgent else self._places.taken(len(settings)):
             episodes = [
-                Episode(prompt, self.engine, each, uid, number, *shared, sampling.wants_experts and number < n)
+                Episode(
+                    prompt,
+                    self.engine,
+                    each,
+                    uid,
+                    number,
+                    *shared,
+                    sampling.wants_experts and number < n,
+                    self._endpoint,
+                )
                 for number, each in enumerate(settings)
             ]
             return await asyncio.gather(*(self._play_one(agent, episode) for episode in episodes))
@@ -220,6 +231,7 @@ class Rollout:
     def close(self) -> None:
         try:
             if self._loop.cancel_all():
+                self._endpoint.close()
                 self._loop.run(self.engine.close())
         finally:
             self._loop.close()

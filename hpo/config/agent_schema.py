@@ -1,11 +1,22 @@
-"""The keys of agents and tools."""
+"""The keys of agents, tools and the sandbox."""
 
+import shlex
 from dataclasses import dataclass
+from os.path import expanduser
 from typing import Any
 
-from hpo.config.keys import Section, hint, key, off
+from hpo.config.keys import Section, hint, key, section
 
+PYTHON_TOOL = "hpo.tools.python"
 _AS_SAMPLED = "sampled ids are never tokenised again"
+
+
+@dataclass
+class EndpointConfig(Section):
+    host: str = key("127.0.0.1", "The address that the endpoint for outside agents listens on")
+    port: int = key(0, "Its port. 0 takes a free one", at_least=0, at_most=65535)
+    max_body_mb: float = key(32.0, "The largest request, in MiB", at_least=0.001)
+    split_reasoning: bool = key(True, "Return reasoning apart from the answer. False leaves its tags in the text")
 
 
 @dataclass
@@ -17,11 +28,13 @@ class AgentConfig(Section):
     max_seconds: float | None = key(None, "Start no turn once an episode has spent this outside the engine", above=0)
     timeout: float = key(300.0, "An episode fails if it spends this between two turns", above=0)
     escape_control_tokens: bool = key(True, "Keep a control token's spelling in an observation as text")
-    agent_loop_config_path: str | None = off(None, "write an hpo.agents.Agent, and name its file in agent.path")
+    agent_loop_config_path: str | None = key(None, "verl's YAML list of agent loops, each with name and _target_")
     num_workers: int = hint(8, "all episodes run in the controller")
     max_concurrency: int | None = key(
-        None, "An agent's episodes under way at once. Null is 1,024, or twice what the engines hold", at_least=1
+        None, "An agent's episodes under way at once. Null is 1,024 or more, and for a command 8 a core", at_least=1
     )
+    command: str | None = key(None, "A program to run for each episode, which talks to the model through the endpoint")
+    endpoint: EndpointConfig = section(EndpointConfig)
 
 
 @dataclass
@@ -45,3 +58,18 @@ class MultiTurnConfig(Section):
     def uses_tools(self) -> bool:
         is_given = bool(self.tools or self.tool_config_path or self.interaction_config_path)
         return is_given if self.enable is None else self.enable
+
+
+@dataclass
+class SandboxConfig(Section):
+    url: str | None = key(None, "A Sandbox Fusion server's /run_code, where the model's programs run")
+    local: bool = key(False, "Run them on this machine instead, with limits. That is no security boundary")
+    timeout: float = key(10.0, "Seconds for one program", above=0)
+    memory_limit_mb: int = key(1024, "Its memory", at_least=1)
+    output_limit_mb: float = key(8.0, "Its output and, on this machine, each file that it writes", above=0)
+    max_concurrent: int | None = key(None, "Programs at once. Null is 64 on a server, or one a core", at_least=1)
+
+
+def command_words(command: str) -> list[str]:
+    """Split `agent.command` as a shell would. Raises ValueError for a quote that is not closed."""
+    return [expanduser(word) for word in shlex.split(command)]  # noqa: PTH111 (a path would lose its ./)

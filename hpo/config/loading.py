@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -33,6 +34,11 @@ _FILE_LISTS = ("data.train_files", "data.val_files", "plugins", "actor_rollout_r
 _MAY_BE_EMPTY = {"data.image_key", "trainer.resume_from_path"} | {
     name for name, _, info in walk(Config()) if info.is_hint or info.is_off
 }
+# A command line is taken as it is typed, unless it is already one quoted string.
+_COMMAND = re.compile(
+    r"""(\+*actor_rollout_ref\.rollout\.agent\.command=)(?!(?:null|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')$)(.+)""",
+    re.DOTALL,
+)
 # Hydra would read 0.5_5 as the number 0.55, and a,b as a sweep.
 _TAKEN_AS_TEXT = re.compile(r"(\+*algorithm\.rollout_correction\.rollout_(?:is_threshold|rs|rs_threshold))=([\w.,+-]+)")
 
@@ -63,6 +69,8 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
     for text in overrides:
         if (found := _TAKEN_AS_TEXT.fullmatch(text)) and found[2] != "null":
             text = f"{found[1]}='{found[2]}'"
+        elif found := _COMMAND.fullmatch(text):
+            text = found[1] + QuotedString(found[2], Quote.single).with_quotes()
         try:
             override = OverridesParser.create().parse_override(text)
         except HydraException as error:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hpo.config.agent_schema import SandboxConfig
 from hpo.config.correction import RolloutCorrectionConfig
 from hpo.config.keys import Section, hint, key, off, section
 from hpo.config.worker_schema import (
@@ -196,6 +197,7 @@ class Config(Section):
     trainer: TrainerConfig = section(TrainerConfig)
     plugins: list[str] = key([], ".py files or modules that every process imports, for their @register calls")
     ray_kwargs: RayConfig = section(RayConfig)
+    sandbox: SandboxConfig = section(SandboxConfig)
 
     def showing_images(self) -> "Config":
         """Return the configuration for data that has images. Only `model.vision=false` keeps them from the model."""

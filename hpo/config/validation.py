@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpo import registry
+from hpo.config.agent_schema import command_words
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
 from hpo.config.keys import KeyInfo, Section, value_at, walk
 from hpo.config.schema import Config
@@ -14,6 +15,7 @@ from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
 
 _FLOAT32_MAX = 3.4e38
+_SHELL_OPERATORS = ("|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1")
 _PART_KEYS: dict[str, registry.Registry] = {
     "algorithm.adv_estimator": registry.ADVANTAGE_ESTIMATORS,
     "actor_rollout_ref.actor.policy_loss.loss_mode": registry.POLICY_LOSSES,
@@ -41,7 +43,8 @@ def unknown_parts(config: Config) -> Iterator[str]:
     """Yield a message for each chosen component that is not registered. Plug-ins may still register it on import."""
     for name, parts in _PART_KEYS.items():
         chosen = value_at(config, name)
-        if parts is registry.AGENTS and (chosen is None or config.actor_rollout_ref.rollout.agent.path):
+        agent = config.actor_rollout_ref.rollout.agent
+        if parts is registry.AGENTS and (chosen is None or agent.path or agent.agent_loop_config_path):
             continue
         other_names = {registry.ENGINES: TORCH_ENGINE_NAMES, registry.SYNTAXES: ("auto",)}.get(parts, ())
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
@@ -72,6 +75,26 @@ def _range_problems(name: str, number: float, info: KeyInfo) -> Iterator[str]:
         yield f"{name}={number} must be above {info.above}."
     if info.at_most is not None and number > info.at_most:
         yield f"{name}={number} must be at most {info.at_most}."
+
+
+def _agent_problems(config: Config) -> Iterator[str]:
+    agent, key = config.actor_rollout_ref.rollout.agent, "actor_rollout_ref.rollout.agent"
+    if agent.command is not None:
+        if agent.path or agent.name not in (None, "command_agent"):
+            yield f"{key}.command and {key}.{'path' if agent.path else 'name'} both choose the agent. Set one."
+        try:
+            words = command_words(agent.command)
+        except ValueError as error:
+            yield f"{key}.command cannot be split into words: {error}."
+        else:
+            if not words:
+                yield f"{key}.command is empty."
+            if operators := [word for word in agent.command.split() if word in _SHELL_OPERATORS and word in words]:
+                yield f"{key}.command has {operators[0]}, and runs without a shell. Quote it, or use sh -c '...'."
+    if config.sandbox.url and config.sandbox.local:
+        yield "Set sandbox.url or sandbox.local, not both."
+    if config.sandbox.url and not config.sandbox.url.lower().startswith(("http://", "https://")):
+        yield "sandbox.url must start with http:// or https://."
 
 
 def _combination_problems(config: Config) -> Iterator[str]:
@@ -114,6 +137,7 @@ def _combination_problems(config: Config) -> Iterator[str]:
             f"actor_rollout_ref.rollout.rollout_filter_ratio={rollout.rollout_filter_ratio} would keep none of a "
             f"step's {data.train_batch_size} groups."
         )
+    yield from _agent_problems(config)
     if "" in rollout.stop:
         yield "actor_rollout_ref.rollout.stop holds an empty string."
     if rollout.max_model_len is not None and rollout.max_model_len <= data.max_prompt_length:

@@ -37,6 +37,7 @@ ALIASES = {
     "rollout.n_gpus_per_node": f"{_ROLLOUT}.n_gpus_per_node",
     "ray_init": "ray_kwargs.ray_init",
     "data.trust_remote_code": f"{_MODEL}.trust_remote_code",
+    **dict.fromkeys(("sandbox_fusion", "reward.sandbox_fusion", "reward_model.sandbox_fusion"), "sandbox"),
     "reward.custom_reward_function": "custom_reward_function",
     "reward.reward_manager.name": "reward_model.reward_manager",
     "reward_manager.name": "reward_model.reward_manager",
@@ -74,7 +75,6 @@ _WHOLE_STATE = ["model", "optimizer", "extra"]
 REFUSED = (
     Refusal(NO_MEGATRON, _each(_ROLES, "megatron")),
     Refusal(NO_MEGATRON, ("model_engine",), ("dp",)),
-    Refusal("hpo has no code sandbox", ("sandbox_fusion", *_each(("reward", "reward_model"), "sandbox_fusion"))),
     Refusal(NO_VIDEO, ("data.video_key", "data.audio_key")),
     Refusal(
         "register the manager, name its file in plugins=[...] and choose it by name",

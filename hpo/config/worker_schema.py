@@ -289,7 +289,8 @@ class RolloutConfig(PoolConfig, LogProbBatching):
     @property
     def agent_name(self) -> str:
         """Return the name of the agent for rows that name none. It is unused if `agent.path` picks the agent."""
-        return self.agent.name or ("tool_agent" if self.multi_turn.uses_tools else "single_turn_agent")
+        default = "tool_agent" if self.multi_turn.uses_tools else "single_turn_agent"
+        return self.agent.name or ("command_agent" if self.agent.command else default)
 
     @property
     def truncates(self) -> bool:

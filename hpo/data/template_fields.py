@@ -42,7 +42,8 @@ class TemplateFields:
         keys = (
             key
             for key in _REASONING_KEYS
-            if "Probed thought" in shown(calling | {key: "Probed thought"}) + shown(plain | {key: "Probed thought"}, False)
+            if "Probed thought"
+            in shown(calling | {key: "Probed thought"}) + shown(plain | {key: "Probed thought"}, False)
         )
         called, bare = shown(calling), shown(plain)
         is_read = _holds_the_call(syntax, called)
@@ -58,6 +59,9 @@ class TemplateFields:
 def _holds_the_call(syntax: Syntax, text: str) -> bool:
     """Return whether some part of the text reads as the call. Where the template starts the reply is not known."""
     value = text.find("Probed value")
-    ends = [len(text), *(text.find(token, value) for token in (*syntax.stop_tokens, *syntax.history_ends, "Probed result"))]
+    ends = [
+        len(text),
+        *(text.find(token, value) for token in (*syntax.stop_tokens, *syntax.history_ends, "Probed result")),
+    ]
     pieces = (text[start:end] for start in range(value, -1, -1) for end in ends if end > value)
     return any(syntax.parse(piece, _TOOLS).valid_calls == [_CALL] for piece in pieces)

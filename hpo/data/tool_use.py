@@ -55,7 +55,9 @@ def describe_tools(schemas: Sequence[Schema], example: str = Hermes.example) -> 
     return f"You have these tools:\n{listed}\nTo use one, write {example}"
 
 
-def with_tools_described(messages: Sequence[dict[str, Any]], tools: Sequence[Any], example: str = Hermes.example) -> list[dict[str, Any]]:
+def with_tools_described(
+    messages: Sequence[dict[str, Any]], tools: Sequence[Any], example: str = Hermes.example
+) -> list[dict[str, Any]]:
     """Return the messages with a description of the tools in their system message."""
     from transformers.utils import get_json_schema  # Imported late, so that reading rows needs no transformers.
 

@@ -120,21 +120,29 @@ def nested_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) ->
     return rest | of_both | {"text_config": with_overrides(config["text_config"], text)}
 
 
-def local_json(model: ModelSource, name: str) -> dict[str, Any] | None:
-    """Return the content of one of a model's files, or None if that is not on this machine or is damaged."""
+def local_file(model: ModelSource, name: str) -> Path | None:
+    """Return one of a model's files, or None if that is not on this machine."""
     if model.path is None:
         return None
-    file: Any = Path(model.path).expanduser() / name
-    if not file.is_file() and not is_local_path(model.path):
-        from huggingface_hub import try_to_load_from_cache
+    if (file := Path(model.path).expanduser() / name).is_file():
+        return file
+    if is_local_path(model.path):
+        return None
+    from huggingface_hub import try_to_load_from_cache
 
-        try:
-            file = try_to_load_from_cache(model.path, name)
-        except ValueError:  # The hub does not allow this name.
-            return None
     try:
-        stored = json.loads(Path(file).read_text(encoding="utf-8"))
-    except (OSError, TypeError, ValueError):  # Loading the model reports a damaged config.
+        cached = try_to_load_from_cache(model.path, name)
+    except ValueError:  # The hub does not allow this name.
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def local_json(model: ModelSource, name: str) -> dict[str, Any] | None:
+    """Return the content of one of a model's files, or None if that is not on this machine or is damaged."""
+    file = local_file(model, name)
+    try:
+        stored = file and json.loads(file.read_text(encoding="utf-8"))
+    except (OSError, ValueError):  # Loading the model reports a damaged config.
         return None
     return stored if isinstance(stored, dict) else None
 

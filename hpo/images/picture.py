@@ -1,5 +1,6 @@
 """A picture as it travels through a run: still compressed, with the size at which the model gets it."""
 
+import base64
 import io
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,9 @@ class Picture:
         from PIL.Image import Resampling
 
         return as_rgb(open_image(self.data)).resize((self.width, self.height), Resampling.BICUBIC)
+
+    def data_url(self) -> str:
+        return f"data:image/{str(open_image(self.data).format).lower()};base64,{base64.b64encode(self.data).decode()}"
 
     def __deepcopy__(self, memo: Any) -> "Picture":
         return self

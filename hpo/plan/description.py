@@ -10,6 +10,7 @@ from hpo.config.validation import unknown_parts
 from hpo.families.adapter import FAMILIES
 from hpo.families.model_config import local_model_config
 from hpo.families.vision import VISIONS
+from hpo.plan.agents import describe_agent
 from hpo.plan.images import describe_images
 from hpo.plan.layout import Layout, Placement, cluster_address
 from hpo.plan.memory import describe_memory
@@ -68,7 +69,7 @@ def _run(config: Config) -> Iterator[str]:
             f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
             f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
         )
-    yield from _agent(config)
+    yield from describe_agent(config)
     function = config.custom_reward_function
     scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
     reward = config.reward_model
@@ -83,20 +84,6 @@ def _run(config: Config) -> Iterator[str]:
         yield f"A sample whose reward fails gets the score {reward.error_score:g}."
     saves = f"a checkpoint every {_count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
     yield f"Results go to {trainer.default_local_dir}, with {saves}."
-
-
-def _agent(config: Config) -> Iterator[str]:
-    rollout = config.actor_rollout_ref.rollout
-    if rollout.agent.path or rollout.agent_name != "single_turn_agent":
-        name = (
-            f"{rollout.agent.name or 'the agent'} of {rollout.agent.path}" if rollout.agent.path else rollout.agent_name
-        )
-        yield f"Episodes by {name}. Its own rewards, if any, replace the function's."
-        if config.context_length > config.longest_row:
-            yield (
-                f"A turn with its context holds up to {config.longest_row:,} tokens, the prompt's and the response's "
-                "caps together. Only untrained samples may use the rest of max_model_len."
-            )
 
 
 def _workers(config: Config, layout: Layout) -> Iterator[str]:

@@ -10,6 +10,7 @@ from hpo.config.schema import Config
 from hpo.config.sources import source_kind
 from hpo.errors import missing_extra
 from hpo.families.model_config import is_local_path, local_model_config, split_obstacle
+from hpo.plan.agents import agent_obstacles
 from hpo.plan.images import image_obstacles
 from hpo.plan.layout import Layout
 from hpo.plan.roles import model_of, role_spec
@@ -18,7 +19,7 @@ from hpo.plugins import names_a_file
 
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
-    missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config)]
+    missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config), *agent_obstacles(config)]
     unfit = [
         *_unsplittable_models(config, layout),
         *replay_obstacles(config, layout),
@@ -102,6 +103,9 @@ def _missing_files(config: Config) -> Iterator[str]:
         "plugins": [source for source in config.plugins if names_a_file(source)],
         "custom_reward_function.path": [reward_source] if reward_source and names_a_file(reward_source) else [],
         "actor_rollout_ref.rollout.agent.path": [agent_source] if agent_source and names_a_file(agent_source) else [],
+        "actor_rollout_ref.rollout.agent.agent_loop_config_path": [
+            *filter(None, [rollout.agent.agent_loop_config_path])
+        ],
         "actor_rollout_ref.rollout.multi_turn": [
             *filter(names_a_file, tool_sources),
             *filter(None, [tools.tool_config_path, tools.interaction_config_path]),

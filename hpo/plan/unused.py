@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hpo.config.agent_schema import PYTHON_TOOL
 from hpo.config.correction import KEY as CORRECTION_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
@@ -142,7 +143,14 @@ def _episode_rules(config: Config) -> Iterator[_Rule]:
     tool_keys += _under(f"{_ROLLOUT}.multi_turn", "max_parallel_calls", "max_tool_response_length")
     tool_keys.append(f"{_ROLLOUT}.multi_turn.tool_response_truncate_side")
     is_other = bool(rollout.agent.path) or rollout.agent_name != "tool_agent"
-    yield is_other, "they are for tool_agent, which only a row's agent_name can now choose", tool_keys
+    why = "they are for tool_agent, which only a row's agent_name can now choose"
+    yield is_other and not rollout.agent.agent_loop_config_path, why, tool_keys
+    is_plain = not rollout.agent.path and rollout.agent_name in ("single_turn_agent", "tool_agent")
+    yield is_plain, "only an agent that a row's agent_name chooses could use it", [f"{_ROLLOUT}.agent.endpoint"]
+    sandbox, runs_code = config.sandbox, PYTHON_TOOL in rollout.multi_turn.tools
+    yield not (sandbox.url or sandbox.local), "neither sandbox.url nor sandbox.local is set", ["sandbox"]
+    is_idle = bool(config.custom_reward_function.path) and not runs_code
+    yield is_idle, f"it is for the default scorers and for {PYTHON_TOOL}", ["sandbox"]
 
 
 def _image_rules(config: Config) -> Iterator[_Rule]:

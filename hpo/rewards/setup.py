@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from hpo.config.schema import Config, RewardConfig
@@ -17,7 +17,8 @@ from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.managers import AbstractRewardManager, get_reward_manager_cls
 from hpo.rewards.managers.abstract import only_calls_function
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
-from hpo.rewards.scorers import scorer_for
+from hpo.rewards.scorers import programs, scorer_for
+from hpo.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +31,16 @@ def _calls_function(config: Config) -> bool:
 
 def start_reward_function(config: Config) -> RewardFunction:
     custom, reward = config.custom_reward_function, config.reward_model
-    source = FunctionSource()
+    processes = reward.num_workers or min(os.cpu_count() or 1, _MOST_DEFAULT_PROCESSES)
+    source, timeout, sandbox = FunctionSource(), reward.timeout, Sandbox(**asdict(config.sandbox))
     if custom.path is not None:
         source = FunctionSource(
             custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins), config.trainer.seed
         )
+    elif sandbox.url or sandbox.local:
+        processes = min(processes, sandbox.concurrency)
+        source = FunctionSource(kwargs={"sandbox": replace(sandbox, max_concurrent=sandbox.concurrency // processes)})
+        timeout += programs.MOST_CASES * sandbox.timeout  # A program that never ends is wrong, and no failed reward.
     function = source.load()
     if _calls_function(config) and (custom.path or not reward.enable):
         passed_on = reward.reward_kwargs if reward.reward_manager == "batch" else ()
@@ -55,8 +61,7 @@ def start_reward_function(config: Config) -> RewardFunction:
         logger.info(f"reward_model.{idle_key} is unused, because {source.name} is {kind}.")
     if is_async:
         return FunctionOnEventLoop(source, reward.timeout, reward.max_concurrency)
-    processes = reward.num_workers or min(os.cpu_count() or 1, _MOST_DEFAULT_PROCESSES)
-    return FunctionInProcesses(source, reward.timeout, processes)
+    return FunctionInProcesses(source, timeout, processes)
 
 
 def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunction) -> Any:
@@ -132,17 +137,23 @@ def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str |
             f"{unlabelled[0].place}: reward_model.ground_truth is missing. For a plain column, set data.label_key."
         )
     if uses_defaults:
-        for record in records:
-            if not isinstance(truth := record.fields["reward_model"]["ground_truth"], str | int | float):
-                raise DataError(
-                    f"{record.place}: a default scorer needs text or a number as the truth, not {truth!r:.60}."
-                )
-        first_of_source = {record.fields[config.data.reward_fn_key]: record for record in reversed(records)}
-        for source, record in first_of_source.items():
-            try:
-                scorer_for(source)
-            except DataError as error:
-                raise DataError(f"{record.place}: {error}") from None
+        _check_default_scorers(records, config)
     if unlabelled:
         return "No row has a reward_model.ground_truth (or data.label_key), so the reward function gets None."
     return None
+
+
+def _check_default_scorers(records: Sequence[Record], config: Config) -> None:
+    sources, sandbox = set[str](), Sandbox(**asdict(config.sandbox))
+    for record in records:
+        source, truth = record.fields[config.data.reward_fn_key], record.fields["reward_model"]["ground_truth"]
+        try:
+            if source in programs.DATA_SOURCES:
+                programs.read_cases(truth)
+            elif not isinstance(truth, str | int | float):
+                raise DataError(f"a default scorer needs text or a number as the truth, not {truth!r:.60}.")
+            if source not in sources:
+                sources.add(source)
+                scorer_for(source, sandbox)
+        except (ConfigError, DataError) as error:
+            raise DataError(f"{record.place}: {error}") from None

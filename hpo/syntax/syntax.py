@@ -116,7 +116,7 @@ class Syntax(ABC):
         try:
             calls, place = self.read(text, start.start(), tools)
             return [checked(call) for call in calls], place
-        except (RecursionError, ValueError) as error:
+        except (RecursionError, TypeError, ValueError) as error:
             is_unclosed = isinstance(error, Unclosed)
         if not self.call_end:
             return [Malformed(self.advice)], len(text)

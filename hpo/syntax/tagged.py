@@ -75,12 +75,16 @@ def _kinds(schema: Any) -> set[str]:
     """Return the JSON types that a schema allows, or none if it does not say."""
     if not isinstance(schema, Mapping):
         return set()
-    if choices := schema.get("anyOf") or schema.get("oneOf"):
+    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
         each = [_kinds(choice) for choice in choices]
         return set().union(*each) if all(each) else set()
-    own = schema.get("type") or [_JSON_KINDS.get(type(each), "string") for each in schema.get("enum") or ()]
-    kinds = {*([own] if isinstance(own, str) else own), *["null"] * bool(own and schema.get("nullable"))}
+    own = schema.get("type") or [_JSON_KINDS.get(type(each), "string") for each in _as_list(schema.get("enum", []))]
+    kinds = {*map(str, _as_list(own)), *["null"] * bool(own and schema.get("nullable"))}
     return kinds if kinds <= {"string", *_JSON_KINDS.values()} else set()
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _literal(text: str) -> Any:

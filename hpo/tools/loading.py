@@ -10,17 +10,19 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hpo.config.agent_schema import MultiTurnConfig
+from hpo.config.agent_schema import PYTHON_TOOL, MultiTurnConfig
 from hpo.errors import ConfigError, as_config_error
 from hpo.plugins import import_object, import_source
+from hpo.sandbox import Sandbox
 from hpo.tools.functions import FunctionTool
+from hpo.tools.python import python_tool
 from hpo.tools.schemas import OpenAIFunctionToolSchema
 
 
-def load_tools(settings: MultiTurnConfig) -> dict[str, Any]:
+def load_tools(settings: MultiTurnConfig, sandbox: Sandbox | None = None) -> dict[str, Any]:
     tools: list[Any] = []
     for source in settings.tools:
-        for function in _functions(source):
+        for function in [python_tool(sandbox or Sandbox())] if source == PYTHON_TOOL else _functions(source):
             with as_config_error(f"Reading {function.__name__} in {source} as a tool"):
                 tools.append(FunctionTool(function))
     for entry, tool_class in _classes(settings.tool_config_path, "tools"):
@@ -38,6 +40,15 @@ def load_interactions(settings: MultiTurnConfig) -> dict[str, Any]:
         with as_config_error(f"Building {entry['class_name']}"):
             named.append((name, user_class((entry.get("config") or {}) | {"name": name})))
     return _by_name(named, "simulated users")
+
+
+def read_yaml(path: str, resolve: bool = False) -> Any:
+    try:
+        # Read it with OmegaConf, as verl does. Plain PyYAML would read 1e-3 as text.
+        with Path(path).expanduser().open("rb") as file:
+            return OmegaConf.to_container(OmegaConf.load(file), resolve=resolve)
+    except (OSError, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from None
 
 
 def _by_name(named: list[tuple[str, Any]], kind: str) -> dict[str, Any]:
@@ -62,12 +73,7 @@ def _classes(path: str | None, list_name: str) -> Iterator[tuple[dict[str, Any],
     """Yield the entries of verl's YAML file, each with the class that it names as `module.Class` or `file.py:Class`."""
     if path is None:
         return
-    try:
-        # Read it with OmegaConf, as verl does. Plain PyYAML would read 1e-3 as text.
-        with Path(path).expanduser().open("rb") as file:
-            document = OmegaConf.to_container(OmegaConf.load(file))
-    except (OSError, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}") from None
+    document = read_yaml(path)
     entries = document.get(list_name) if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise ConfigError(f"{path} must hold a list called {list_name}.")

@@ -111,7 +111,6 @@ RESPELT = {
 }
 REFUSED = {
     "no Megatron": f"{ACTOR}.megatron.use_mbridge=true critic.megatron.use_mbridge=true model_engine=megatron",
-    "no code sandbox": "sandbox_fusion.url=u reward.sandbox_fusion.url=u reward_model.sandbox_fusion.max_concurrent=8",
     "frames as images": "data.video_key=v",
     "name its file in plugins": """reward.reward_manager.source=importlib reward.reward_manager.module.path=m.py
         reward.reward_manager.module.name=M reward_model.reward_loop_source=importlib

@@ -55,7 +55,9 @@ def play(tokenizer, part, script, *overrides, reward=lambda **_: 7.0, config=Non
     manager = REWARD_MANAGERS.get(config.reward_model.reward_manager)(tokenizer, compute_score=reward)
     engine, scorer = Speaker(script, tokenizer), Scorer(manager, config.reward_model, tiny.END)
     with closing(
-        Rollout(config, engine, Agents(config, tokenizer), scorer, frozenset({tiny.END}), renderer)
+        Rollout(
+            config, engine, Agents(config, tokenizer), scorer, frozenset({tiny.END, tokenizer.eos_token_id}), renderer
+        )
     ) as rollout:
         group = rollout.wait_for(rollout.play(draw, prompt))
         scorer.score_if_batch_scope([group])
