@@ -50,7 +50,10 @@ def _syntax(config: Config) -> str:
         return f"Tool calls and reasoning are read in the {chosen} syntax, as multi_turn.format says."
     if not (template := _local_template(config)):
         return "Tool calls and reasoning are read in the syntax of the chat template, which is not here yet."
-    return f"Tool calls and reasoning are read in the {syntax_name(template)} syntax, going by the chat template."
+    unless = ", unless a plug-in registers its own" * bool(config.plugins and config.trainer.dry_run)
+    return (
+        f"Tool calls and reasoning are read in the {syntax_name(template)} syntax, going by the chat template{unless}."
+    )
 
 
 def _local_template(config: Config) -> Any:

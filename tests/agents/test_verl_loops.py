@@ -23,7 +23,8 @@ LOOPS = """
     class TwoTurns(AgentLoopBase):
         def __init__(self, *args, follow_up=None, **kwargs):
             super().__init__(*args, **kwargs)
-            self.follow_up, self.tools = follow_up, [tool.tool_schema for tool in getattr(kwargs.get("tools"), "tools", ())]
+            self.follow_up = follow_up
+            self.tools = [tool.tool_schema for tool in getattr(kwargs.get("tools"), "tools", ())]
             self.parser = ToolParser.get_tool_parser(self.rollout_config.multi_turn.format, self.tokenizer)
 
         @rollout_trace_op

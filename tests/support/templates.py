@@ -1,4 +1,4 @@
-"""Real chat templates, read from the trl wheel, on the tiny tokenizer. Each family's reply is as its models write it."""
+"""Real chat templates, read from the trl wheel, on the tiny tokenizer. Replies are as each family writes them."""
 # ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
 
 import re
@@ -22,7 +22,10 @@ class Family(NamedTuple):
 
 _JSON = '{"expression":"3 * 4"}'  # The templates put a space after the colon.
 _HERMES = f'<tool_call>\n{{"name":"calculator","arguments":{_JSON}}}\n</tool_call><|im_end|>'
-_XML = "<tool_call>\n<function=calculator>\n<parameter=expression>\n3 * 4\n</parameter>\n</function>\n</tool_call><|im_end|>"
+_XML = (
+    "<tool_call>\n<function=calculator>\n<parameter=expression>\n3 * 4\n</parameter>\n"
+    "</function>\n</tool_call><|im_end|>"
+)
 _GLM = "<tool_call>calculator\n<arg_key>expression</arg_key>\n<arg_value>3 * 4</arg_value>\n</tool_call><|observation|>"
 _DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 _DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>" + _DEEPSEEK_END

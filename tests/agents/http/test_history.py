@@ -73,7 +73,7 @@ def test_a_reply_that_the_client_has_edited_is_shown_as_edited(edit):
         await reply_to(episode, [user("Q?"), await reply_to(episode, [user("Q?")]) | edit, user("More.")])
 
     result = played(client)
-    assert len(result.sample.trajectory.rows) == 2 and [*edit.values()][0] in whole_text(PLAIN, result.sample)[1]
+    assert len(result.sample.trajectory.rows) == 2 and min(edit.values()) in whole_text(PLAIN, result.sample)[1]
     assert_trained_where_sampled(result)
 
 
