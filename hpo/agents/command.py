@@ -5,6 +5,7 @@ import base64
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from tempfile import TemporaryFile
@@ -52,7 +53,8 @@ class CommandAgent(Agent):
             except OSError as error:
                 raise ConfigError(f"{_KEY} cannot be started: {error}") from None
             status = await in_daemon_thread(process.wait)
-            if status and not episode.was_refused:
+            # A refusal explains an error, but not a signal, which a shell reports as a status above 128.
+            if status and not (episode.was_refused and 0 < status <= 128):
                 raise EpisodeFailed(f"The agent's command {describe_status(status)}. {episode.last_words()}")
             if not episode.trajectory.turns and not episode.was_refused:
                 raise EpisodeFailed(f"The agent's command ended without asking the model. {episode.last_words()}")
@@ -107,8 +109,9 @@ def _take_reward(episode: Episode, output: str) -> None:
     try:
         result = json.loads(line)
     except (RecursionError, ValueError):
-        if line.startswith(("{'reward'", '{"reward"')):
-            raise EpisodeFailed(f"The agent's last line has a reward, and is not JSON: {line:.200}") from None
+        last_object = ("\n" + output).rpartition("\n{")[2].rstrip()
+        if line.endswith("}") and line[0] in "{}" and re.search(r"""['"]reward['"]\s*:""", last_object):
+            raise EpisodeFailed(f"The agent's reward is not JSON on one line: {{{last_object:.200}") from None
         return
     if not isinstance(result, dict) or "reward" not in result or not episode.trajectory.turns:
         return

@@ -25,6 +25,8 @@ from hpo.images.token_ids import by_key, pictures_in
 from hpo.seeding import derive_seed
 
 Ids = Sequence[int] | np.ndarray
+# How the endpoint words `LimitReached`. LangChain knows an overflow by "prompt is too long".
+REFUSAL = "The prompt is too long: the episode has reached the limit on"
 
 
 class LimitReached(BaseException):
@@ -118,16 +120,23 @@ class Episode:
         finally:
             self._turns_under_way -= 1
         if len(self.trajectory.turns) > turns:  # A turn that ran beside this one has changed the transcript.
-            return self.add_turn(ids, generation)
+            return self.add_turn(ids, generation, at_most=None if observed is None else new)
         self.trajectory.add_turn(ids, generation, new)
         return generation
 
-    def add_turn(self, context: np.ndarray, generation: Generation, trained: np.ndarray | None = None) -> Generation:
+    def add_turn(
+        self,
+        context: np.ndarray,
+        generation: Generation,
+        trained: np.ndarray | None = None,
+        at_most: np.ndarray | None = None,
+    ) -> Generation:
         """Record a sample as a turn, and return it as far as the limits have room for it.
 
         `trained` marks which of its tokens to train. Those past the end of the marks are left out.
+        What the context has observed is inferred, and is `at_most` those ids.
         """
-        new = self.trajectory.new_in(context)
+        new = min(self.trajectory.new_in(context), self.trajectory.new_in(context, at_most), key=len)
         if (room := min(self._room_after(new), self.limits.row_tokens - len(context))) < 1:
             raise self._reached("length")
         length = int(min(room, len(generation.token_ids if trained is None else trained)))

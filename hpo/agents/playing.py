@@ -2,15 +2,13 @@
 
 import asyncio
 import re
+import traceback
 from dataclasses import dataclass, replace
 
 from hpo.agents.agent import Agent
-from hpo.agents.episode import Episode, EpisodeFailed, LimitReached
+from hpo.agents.episode import REFUSAL, Episode, EpisodeFailed, LimitReached
 from hpo.agents.trajectory import Trajectory
 from hpo.errors import HpoError, user_traceback
-
-# An HTTP client raises an error of its own where the endpoint has met `LimitReached`.
-_REFUSAL = re.compile(r"(?<!line )\b400\b|prompt is too long")
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,8 @@ async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
     except EpisodeFailed as error:
         return Played(episode.trajectory, str(error))
     except BaseException as error:  # Even a KeyboardInterrupt came from the agent: Ctrl-C goes to the main thread.
-        report = user_traceback(error)
-        if not (episode.was_refused and _REFUSAL.search(report)):
-            return Played(episode.trajectory, report)
+        if not _is_refusal(error, episode):
+            return Played(episode.trajectory, user_traceback(error))
         result = None
     finally:
         episode.end()
@@ -74,3 +71,13 @@ async def _run(agent: Agent, episode: Episode) -> Played | HpoError:
     if trajectory.limit == "length":
         return Played(trajectory, "The first turn's context leaves no room to respond. Raise data.max_prompt_length.")
     return Played(trajectory, "The episode ended before any token was sampled.")
+
+
+def _is_refusal(error: BaseException, episode: Episode) -> bool:
+    """Return whether this is the error that an HTTP client raises where the endpoint has met `LimitReached`."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(_is_refusal(each, episode) for each in error.exceptions)
+    text = "".join(traceback.format_exception_only(error))
+    if REFUSAL in text or (episode.was_refused and re.search(r"\b400\b", text)):  # Some quote only the status.
+        return True
+    return (cause := error.__cause__) is not None and cause is not error and _is_refusal(cause, episode)

@@ -107,13 +107,20 @@ class Splicer:
     def _end_of(self, reply: Sampled, text: str) -> int | None:
         """Return where the reply ends in the text, or None if the template has changed what it says."""
         start = reply.context_length
+        tokens = (reply.ending, self._episode.tokenizer.eos_token, *self._turn_ends)
+        end_token = re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)")
         # White space that a template trims is no reason to compute the whole context again.
         for said in (reply.text, reply.text.strip(), reply.text.rstrip()):
             if text.startswith(said, start):
-                return start + len(said)
+                end = start + len(said)
+                # After an end token that was sampled, the template may add nothing before its own.
+                found = end_token.search(text, end) if reply.ending else None
+                if not found or not text[end : found.start()].strip() or reply.text.endswith(self._turn_ends):
+                    return end
+        if not reply.text.strip():
+            return None
         # Nor is its own way of writing the same reasoning and the same calls.
-        tokens = (reply.ending, self._episode.tokenizer.eos_token, *self._turn_ends)
-        ends = re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)").finditer(text, start)
+        ends = end_token.finditer(text, start)
         sampled = self._syntax.parse(unescaped(reply.text), self._tools, reply.context_tail)
         for end in (found.start() for found in islice(ends, _ENDS_TRIED)):
             shown = self._syntax.parse(unescaped(text[start:end]), self._tools, reply.context_tail)

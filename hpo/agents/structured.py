@@ -29,6 +29,8 @@ def structured(
             is_answered = place + 1 < len(messages) and messages[place + 1].get("role") == "tool"
             message = _as_fields(message, reply, place, is_answered, renderer) if reply else message
             has_calls = "tool_calls" in message
+            if reply and not (message["content"] or has_calls or renderer.fields.takes_empty_reply):
+                message = message | {"content": " "}
         elif role == "tool" and reply:
             number, message = message.get(CALL_NUMBER, place - start - 1), without_own_keys(message)
             if has_calls and number < len(reply.calls) and isinstance(call := reply.calls[number], ToolCall):
@@ -68,7 +70,7 @@ def without_own_keys(message: Message) -> Message:
 
 
 def _as_fields(message: Message, reply: Reply, place: int, is_answered: bool, renderer: PromptRenderer) -> Message:
-    if reply.content == reply.text:
+    if reply.content == reply.text or reply.is_open:  # The model may have meant open reasoning as its answer.
         return message
     fields, syntax, text = renderer.fields, renderer.syntax, reply.text
     added: dict[str, Any] = {}

@@ -27,15 +27,17 @@ class TemplateFields:
     has_other_syntax: bool  # Whether it renders them in another.
     shows_bare_results: bool  # Whether it renders a tool's message after a reply without `tool_calls`.
     hides_results: bool  # Whether it accepts a tool's message, and never renders it.
+    shows_late_system: bool  # Whether it renders a system message that does not come first.
+    takes_empty_reply: bool
 
     @classmethod
     def of(cls, render: Callable[..., str], syntax: Syntax) -> "TemplateFields":
-        def shown(reply: Message, has_result: bool = True) -> str:
+        def shown(reply: Message, has_result: bool = True, *more: Message) -> str:
             result = {"role": "tool", "content": "Probed result", "tool_call_id": "call00000", "name": _CALL.name}
             talk = [{"role": "user", "content": "Probed question"}, {"role": "assistant", **reply}]
             with suppress(Exception):  # A template is a program, and may refuse these messages.
-                text = render(talk + [result] * has_result, _TOOLS, add_generation_prompt=has_result)
-                return text.rpartition("Probed question")[2]
+                text = render([*talk, *[result] * has_result, *more], _TOOLS, add_generation_prompt=has_result)
+                return text if more else text.rpartition("Probed question")[2]
             return ""
 
         plain, calling = {"content": "Yes."}, {"content": "", "tool_calls": [call_field(_CALL, "call00000")]}
@@ -53,6 +55,8 @@ class TemplateFields:
             has_other_syntax="Probed value" in called and not is_read,
             shows_bare_results="Probed result" in bare,
             hides_results=bool(called or bare) and "Probed result" not in called + bare,
+            shows_late_system="Probed rule" in shown(plain, False, {"role": "system", "content": "Probed rule"}),
+            takes_empty_reply=bool(shown({"content": ""}, False, {"role": "user", "content": "?"})),
         )
 
 

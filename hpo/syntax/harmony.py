@@ -20,6 +20,7 @@ _HEADER = re.compile(
     r"\s*(?=<\|(?:start|channel|message)\|>|to=)(?:[^<]|<\|(?:start|channel|constrain)\|>)*(?:<\|message\|>|\Z)"
 )
 _BODY_END = re.compile(r"<\|(?:end|call|return|start|channel)\|>|\Z")
+_RECIPIENT = r"(?s).*?(to=[^\s<]*)"
 _ENDING = r"(?:<\|(?:end|call|return)\|>)?"
 
 
@@ -44,7 +45,8 @@ class Harmony(Syntax):
                     break
             end = _BODY_END.search(text, start)
             assert end is not None
-            (reasoning if is_thought else content).append(text[start : end.start()])
+            recipient = f"{expect(_RECIPIENT, heading, 0)[1]} " if calls else ""  # So that the model sees its mistake.
+            (reasoning if is_thought else content).append(recipient + text[start : end.start()])
             after = expect(_ENDING, text, end.start()).end()
             place = after if after > place else end.end()  # A header that cannot be read loses its first token.
         said = "\n".join(filter(None, content))
@@ -52,7 +54,7 @@ class Harmony(Syntax):
 
     def read(self, text: str, start: int, tools: Tools) -> tuple[list[ToolCall], int]:
         header = expect(_HEADER.pattern, text, start)
-        name = expect(r"(?s).*?to=(?:functions\.)?([^\s<]+)", header[0], 0)[1]
+        name = expect(_RECIPIENT, header[0], 0)[1].removeprefix("to=").removeprefix("functions.")
         arguments, end = json_at(text, header.end())
         return [checked(ToolCall(name, arguments))], expect(r"\s*(?:<\|call\|>|<\|end\|>|\Z)", text, end).end()
 

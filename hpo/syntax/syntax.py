@@ -37,6 +37,7 @@ class Reply:
     content: str  # The prose without the reasoning.
     reasoning: str = ""
     calls: tuple[ToolCall | Malformed, ...] = ()
+    is_open: bool = False  # Whether it ends inside its reasoning.
 
     @cached_property
     def valid_calls(self) -> list[ToolCall]:
@@ -84,12 +85,15 @@ class Syntax(ABC):
             if is_thinking:
                 thought, end, _ = text[place:].partition(closing)
                 reasoning, prose = reasoning + thought, prose + thought + end
-                place, is_thinking = place + len(thought + end), False
+                place, is_thinking = place + len(thought + end), not end
             if not (found := self._marks.search(text, place)):
                 break
             content, prose = content + text[place : found.start()], prose + text[place : found.start()]
             place = found.end()
-            if found["opening"]:
+            if found["opening"] and text[: found.start()].strip() and closing not in text[place:]:
+                place = found.start()  # The tag is only mentioned. In case it is not, no call after it runs.
+                break
+            elif found["opening"]:
                 prose, is_thinking = prose + opening, True
             elif found["closing"]:  # So all that came before was reasoning, calls included.
                 reasoning = text[: found.start()].lstrip().removeprefix(opening)
@@ -102,7 +106,8 @@ class Syntax(ABC):
         content, prose = content + text[place:], prose + text[place:]
         if prose != text:  # The white space around calls and reasoning belongs to their markup.
             content, prose = content.rstrip(), prose.rstrip()
-        return Reply(whole, prose, content if content == text else content.lstrip("\n"), reasoning.strip(), (*calls,))
+        content = content if content == text else content.lstrip("\n")
+        return Reply(whole, prose, content, reasoning.strip(), (*calls,), is_thinking)
 
     @cached_property
     def _marks(self) -> re.Pattern[str]:

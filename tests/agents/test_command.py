@@ -71,11 +71,13 @@ def test_without_a_reward_the_function_scores(tokenizer, command, last):
         ("print('{\"reward\": 1}')", "without asking the model"),
         ("ask(); print(json.dumps({'reward': float('nan')}))", "finite number"),
         ("ask(); print(json.dumps({'reward': '1'}))", "finite number"),
-        ("ask(); print({'reward': 1})", "is not JSON"),
+        ("ask(); print({'acc': 1, 'reward': 1})", "is not JSON"),
+        ("ask(); print(json.dumps({'reward': 1}, indent=1))", "on one line"),
+        ("try:\n while True: ask()\nfinally: os.kill(os.getpid(), 9)", "ended by a signal"),
     ],
 )
 def test_a_failure_is_a_failed_sample_that_says_why(tokenizer, command, body, message):
-    (sample,), _ = play(tokenizer, None, ["Yes."], command(body))
+    (sample,), _ = play(tokenizer, None, ["Yes."], command(body), f"{TURNS}.max_assistant_turns=2")
     assert message in sample.error and len(sample.error) < 2200
 
 

@@ -128,8 +128,9 @@ def test_a_loop_without_an_end_stops_at_the_limit(tokenizer):
         ids = await self.apply_chat_template(raw_prompt)
         while True:
             ids = [*ids, *await self.ask(ids), 7]
+            await self.ask([1, 2, 3])
 
-    (sample,), _ = play(tokenizer, loop_of(run), ["A"], f"{TURNS}.max_assistant_turns=3")
+    (sample,), _ = play(tokenizer, loop_of(run), ["A", "A judge."], f"{TURNS}.max_assistant_turns=3")
     assert (trained_text(tokenizer, sample), sample.trajectory.limit) == (["A<|im_end|>" * 3], "turns")
 
 

@@ -135,6 +135,14 @@ def test_a_function_is_called_and_exiting_early_passes_nothing(code, share):
         assert score(code, {"assert_case": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}) == share
 
 
+def test_a_method_may_have_a_librarys_name_and_a_program_in_open_reasoning_does_not_count():
+    code = "from __future__ import annotations\nimport dataclasses\n@dataclasses.dataclass\nclass Solution:\n"
+    code += "    step: int = 1\n    def count(self, a): return a + self.step"
+    truth = {"fn_name": "count", "inputs": [[1]], "outputs": [2]}
+    assert score(code, truth) == 1
+    assert default_compute_score("taco", f"<think>\n```python\n{code}\n```", truth, None, LOCAL) == 0
+
+
 @pytest.mark.parametrize("truth", ["12", {"inputs": ["1"], "outputs": []}, {"inputs": [], "outputs": []}])
 def test_a_truth_without_cases_is_refused(truth):
     with pytest.raises(DataError, match="lists inputs and outputs"):

@@ -112,7 +112,7 @@ def test_a_valid_call_runs_after_a_malformed_one_or_a_mention_of_the_tag():
 
 def test_text_without_markup_is_unchanged_and_other_json_is_an_answer():
     for name in SYNTAXES.built_in:
-        for text in ["\n  indented \n", '{"name": "Ann", "age": 3}']:
+        for text in ["\n  indented \n", "Use <think> tags.", '{"name": "Ann", "age": 3}']:
             reply = syntax(name).parse(text, TOOLS)
             assert (reply.content, reply.calls) == (text, ())
 

@@ -17,6 +17,11 @@ CALCULATOR = [f"{TURNS}.tools=hpo.tools.calculator", "data.max_prompt_length=400
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
+class Again(Environment):
+    def step(self, action):
+        return Step("Again.", 1)
+
+
 def played(name, script, *overrides, tokenizer=None):
     seen = {}
     reward = lambda extra_info, **_: seen.update(extra_info) or 1  # noqa: E731
@@ -63,10 +68,6 @@ def test_the_model_is_told_of_a_malformed_call(name):
 
 @every_family
 def test_an_environment_gets_two_turns_in_the_context_that_the_template_gives(name):
-    class Again(Environment):
-        def step(self, action):
-            return Step("Again.", 1)
-
     tokenizer = tokenizer_of(name)
     script = as_ids(name, FAMILIES[name].answer)
     (sample,), (_, second) = play(tokenizer, Again, script, f"{TURNS}.max_assistant_turns=2")
@@ -74,6 +75,19 @@ def test_an_environment_gets_two_turns_in_the_context_that_the_template_gives(na
     talk[1] |= {"reasoning_content": "So."} if "So." in FAMILIES[name].answer else {}
     wanted = tokenizer.apply_chat_template(talk, tokenize=False, add_generation_prompt=True)
     assert (sample.score, tokenizer.decode(second.prompt_ids)) == (2, wanted)
+
+
+@every_family
+@pytest.mark.parametrize("said", ["", "Plain.", "Use <think> tags."])
+def test_a_reply_without_the_usual_markup_is_shown_whole_and_ends_once(name, said):
+    tokenizer = tokenizer_of(name)
+    ending = tokenizer.encode(FAMILIES[name].answer)[-1]
+    script = [[*tokenizer.encode(said), ending]]
+    (sample,), (_, second) = play(tokenizer, Again, script, f"{TURNS}.max_assistant_turns=2")
+    assert sample.error is None and said in tokenizer.decode(second.prompt_ids)
+    talk = [{"role": role, "content": text} for role, text in [("user", "Q?"), ("assistant", "x"), ("user", "Again.")]]
+    wanted = tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_dict=False)
+    assert second.prompt_ids.tolist().count(ending) == wanted.count(ending)
 
 
 def test_a_template_without_a_role_for_results_gets_them_from_the_user():

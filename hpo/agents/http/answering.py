@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpo.agents.chat_renderer import ChatRenderer, missing_part
-from hpo.agents.episode import Episode, LimitReached
+from hpo.agents.episode import REFUSAL, Episode, LimitReached
 from hpo.agents.http.chat_completions import as_message
-from hpo.agents.http.history import History, OwnReply, Thread
-from hpo.agents.http.request import Answer, ApiError, Call, ClientMessage, Finish, Request, new_id
+from hpo.agents.http.history import History, Thread
+from hpo.agents.http.request import OVERFLOW, Answer, ApiError, Call, ClientMessage, Finish, Request, new_id
 from hpo.agents.splicing import Context, Sampled, Splicer, decode, reply_and_ending
 from hpo.background import in_daemon_thread
 from hpo.engines.engine import Generation, StopReason
@@ -61,10 +61,7 @@ class Answering:
             changes |= {"max_tokens": request.max_tokens} if request.max_tokens else {}
             generation = await episode.generate(ids, self._observed(prepared, context, prefill), **changes)
         except LimitReached as limit:
-            episode.was_refused = True
-            # LangChain and the SDKs know an overflow by this code, and by these words.
-            message = f"The prompt is too long: the episode has reached the limit on {_LIMITS[str(limit)]}."
-            raise ApiError(message, "messages", code="context_length_exceeded") from None
+            raise ApiError(f"{REFUSAL} {_LIMITS[str(limit)]}.", "messages", code=OVERFLOW) from None
         sent, stop_string = self._record(request, prepared, context, generation)
         self._answered[answer_id] = history = [*prepared.history, sent]
         turns = len(episode.trajectory.turns)
@@ -102,8 +99,10 @@ class Answering:
     def _observed(self, prepared: _Prepared, context: Context, prefill: str) -> np.ndarray | None:
         """Return the ids that the request adds to the transcript, or None if the episode must infer them."""
         messages, sampled = prepared.thread.messages, prepared.thread.sampled
-        if prepared.thread.node.is_answered or not sampled:
+        if not sampled:
             return None
+        if prepared.thread.node.is_answered:
+            return np.empty(0, np.int64)
         if context.observed is not None:
             return context.observed
         last = max(sampled)
@@ -123,12 +122,13 @@ class Answering:
         prepared.renderer.record_reply(request.prefill, said, ids.tolist())
         sampled: Sampled = context.followed_by(prepared.renderer.record_reply("", text, ids.tolist()), ending, ids)
         reads_calls = bool(request.tools) and request.most_calls != 0
-        reply = self._renderer.syntax.parse(request.prefill + said, request.tools, prepared.text, reads_calls)
+        before = "" if request.prefill else prepared.text  # A prefill is an answer, even if the template opens <think>.
+        reply = self._renderer.syntax.parse(request.prefill + said, request.tools, before, reads_calls)
         reply = _with_calls_up_to(reply, request.most_calls)
         calls = tuple(Call(new_id("call_"), name, as_json(arguments)) for name, arguments in reply.valid_calls)
         content, reasoning = (reply.content, reply.reasoning) if self._splits_reasoning else (reply.prose, "")
         sent = ClientMessage("assistant", (content,), reasoning, calls)
-        prepared.thread.node.add(OwnReply(sent, reply, sampled))
+        self._history.add(prepared.thread, sent, reply, sampled)
         return sent, stop_string
 
     def _tokens_within(self, text: str, ids: np.ndarray) -> int:

@@ -13,7 +13,7 @@ from hpo.agents.http.anthropic_messages import AnthropicMessages
 from hpo.agents.http.api import Api
 from hpo.agents.http.chat_completions import ChatCompletions
 from hpo.agents.http.fields import Fields
-from hpo.agents.http.request import Answer, ApiError, Request
+from hpo.agents.http.request import OVERFLOW, Answer, ApiError, Request
 from hpo.agents.http.responses import Responses
 from hpo.agents.http.session import Exchange, Session
 from hpo.agents.structured import check_syntax
@@ -41,6 +41,7 @@ class Handler:
     async def handle(self, http: web.Request) -> web.StreamResponse:
         is_anthropic = "anthropic-version" in http.headers
         kind = _APIS.get(http.path, AnthropicMessages if is_anthropic else ChatCompletions)
+        key = ""
         try:
             key = self._key(http)
             if http.method == "GET" and (http.path == "/v1/models" or http.path.startswith("/v1/models/")):
@@ -58,6 +59,8 @@ class Handler:
             with session.exchange(api.request, *_identity(http, body)) as exchange:
                 return await _respond(http, api, exchange)
         except ApiError as error:
+            if session := self._sessions.get(key):
+                session.episode.was_refused = error.code == OVERFLOW
             headers = {"x-should-retry": "false"}
             return web.json_response(kind.error(error), status=error.status, headers=headers)
 

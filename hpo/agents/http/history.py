@@ -1,8 +1,9 @@
 """Recognising the model's own replies in the history that a client sends back."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from hpo.agents.chat_log import Message
@@ -18,11 +19,12 @@ class OwnReply(NamedTuple):
     sent: ClientMessage
     reply: Reply
     sampled: Sampled
+    system: ClientMessage | None  # The system message of its request.
 
 
 @dataclass
 class Node:
-    """One history, as a node of the tree of all that an episode's requests have had."""
+    """One history, in the tree of all that an episode's requests have had. A handoff may change its system message."""
 
     children: dict[tuple[Any, ...], "Node"] = field(default_factory=dict)
     replies: list[OwnReply] = field(default_factory=list)  # Those that the client would see as its last message.
@@ -33,27 +35,19 @@ class Node:
             self.children[key] = Node()
         return self.children[key]
 
-    def add(self, own: OwnReply) -> None:
-        self.child(own.sent.normalised()).replies.append(own)
-        self.is_answered = True
-
-    def reply_for(self, message: ClientMessage) -> OwnReply | None:
-        """Return the reply that the message stands for. Replies that look alike differ in ids or in reasoning."""
-        reasoning, ids = message.reasoning.strip(), [call.id for call in message.calls]
-        fitting = [own for own in self.replies if reasoning in ("", own.sent.reasoning)]
-        return max(reversed(fitting), key=lambda own: [call.id for call in own.sent.calls] == ids, default=None)
-
 
 class Thread(NamedTuple):
     node: Node
     messages: list[Message]  # As a `Chat` has them: an assistant's content is the text that the model wrote.
     sampled: dict[int, Sampled]  # The model's own replies, by their places among the messages.
+    system: ClientMessage | None
 
 
 class History:
     def __init__(self, episode: Episode) -> None:
         assert episode.renderer is not None
-        self._episode, self._syntax, self._root = episode, episode.renderer.syntax, Node()
+        self._episode, self._renderer, self._root = episode, episode.renderer, Node()
+        self._by_call_id: dict[str, OwnReply] = {}  # These are recognised even in a history that has been cut.
         # Clients send everything again with each request. One copy is kept, and its images are read once.
         self._known: dict[ClientMessage, tuple[ClientMessage, tuple[Any, ...]]] = {}
         self._with_images: dict[ClientMessage, Message] = {}
@@ -74,13 +68,14 @@ class History:
     def thread(self, messages: Sequence[ClientMessage]) -> Thread:
         """Return the chat that messages from `read` stand for, with what the client has dropped put back."""
         node, chat, sampled, call_numbers = self._root, list[Message](), {}, dict[str, int]()
-        for message in messages:
-            node = node.child(self._known[message][1])
+        system = messages[0] if messages[0].role == "system" else None
+        for place, message in enumerate(_with_results_in_order(messages)):
+            node = node if system and not place else node.child(self._known[message][1])
             shown = self._with_images.get(message) or {"role": message.role, "content": message.text}
             if message.role == "assistant":
-                if own := node.reply_for(message):
-                    sampled[len(chat)] = own.sampled
-                reply = own.reply if own else _as_reply(message, self._syntax)
+                if own := self._own_reply(message, node, system):
+                    sampled[place] = own.sampled
+                reply = own.reply if own else _as_reply(message, self._renderer.syntax)
                 if own or message.reasoning or message.calls:
                     self._episode.chat_log.parsed[reply.text] = reply
                 valid = (number for number, call in enumerate(reply.calls) if isinstance(call, ToolCall))
@@ -88,8 +83,24 @@ class History:
                 shown["content"] = reply.text
             elif message.role == "tool" and message.call_id and message.call_id in call_numbers:
                 shown = shown | {CALL_NUMBER: call_numbers[message.call_id]}
+            elif message.role == "system" and place and not self._renderer.fields.shows_late_system:
+                shown = shown | {"role": "user"}
             chat.append(shown)
-        return Thread(node, chat, sampled)
+        return Thread(node, chat, sampled, system)
+
+    def add(self, thread: Thread, sent: ClientMessage, reply: Reply, sampled: Sampled) -> None:
+        own = OwnReply(sent, reply, sampled, thread.system)
+        thread.node.child(sent.normalised()).replies.append(own)
+        thread.node.is_answered = True
+        self._by_call_id |= {call.id: own for call in sent.calls}
+
+    def _own_reply(self, message: ClientMessage, node: Node, system: ClientMessage | None) -> OwnReply | None:
+        """Return the reply that the message stands for. Of several that look alike, that is the latest."""
+        candidates = sorted(node.replies, key=lambda own: own.system == system)
+        named = self._by_call_id.get(message.calls[0].id) if message.calls else None
+        if named and (named in node.replies or named.sent.normalised() == self._known[message][1]):
+            candidates.append(named)
+        return next((own for own in candidates[::-1] if message.reasoning.strip() in ("", own.sent.reasoning)), None)
 
     def _as_part(self, part: str | ImageUrl) -> dict[str, Any]:
         if isinstance(part, str):
@@ -97,6 +108,15 @@ class History:
         # An image of the row keeps the size that the row gives it.
         of_row = (picture for picture in self._episode.prompt.images if picture.data_url() == part.url)
         return {"type": "image", "image": next(of_row, part.url)}
+
+
+def _with_results_in_order(messages: Sequence[ClientMessage]) -> Iterator[ClientMessage]:
+    """Put tools' results in the order of their calls, since most templates show no ids."""
+    numbers: dict[str, int] = {}
+    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+        listed = [*run]
+        yield from sorted(listed, key=lambda each: numbers.get(each.call_id, len(numbers))) if are_results else listed
+        numbers = {call.id: number for number, call in enumerate(listed[-1].calls)}
 
 
 def _as_reply(message: ClientMessage, syntax: Syntax) -> Reply:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from hpo.syntax.syntax import as_json
 
+OVERFLOW = "context_length_exceeded"
 # "max_tokens" is the request's own cap, and "run_limit" one of the run's.
 Finish = Literal["end", "calls", "stop_string", "max_tokens", "run_limit"]
 

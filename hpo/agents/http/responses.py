@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses."""
 
+import re
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -9,16 +10,13 @@ from hpo.agents.http.fields import Fields
 from hpo.agents.http.request import Answer, ApiError, ClientMessage, ImageUrl, Request, add_message, call_of
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+_OWN_ID = re.compile(r"(?:rs|msg|fc)_([0-9a-f]{24})(?:_\d+)?$")
 
 
 class Responses(Api):
     def read(self, body: Fields) -> Request:
-        messages = list[ClientMessage]()
-        if isinstance(given := body.need("input", str, list), str):
-            messages.append(ClientMessage("user", (given,)))
-        else:
-            for item in body.objects("input"):
-                add_message(messages, _item(item))
+        given = body.need("input", str, list)
+        messages = [ClientMessage("user", (given,))] if isinstance(given, str) else _messages(body.objects("input"))
         text = body.object("text")
         overridden = body.among("temperature", "top_p", "reasoning") | text.among("verbosity")
         for tool in (tools := body.objects("tools")):
@@ -125,9 +123,24 @@ def _output(answer: Answer) -> Iterator[Json]:
     if message.text or not message.calls:
         part = {"type": "output_text", "text": message.text, "annotations": [], "logprobs": []}
         yield {"type": "message", "id": f"msg_{answer.id}", "role": "assistant", "content": [part], **done}
-    for call in message.calls:
+    for number, call in enumerate(message.calls):
         fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-        yield {"type": "function_call", "id": f"fc_{call.id.removeprefix('call_')}", **fields, **done}
+        yield {"type": "function_call", "id": f"fc_{answer.id}_{number}", **fields, **done}
+
+
+def _messages(items: list[Fields]) -> list[ClientMessage]:
+    """Join the assistant's items into turns. The ids of hpo's own say which answer they are from."""
+    messages, turn_id = list[ClientMessage](), None
+    for item in items:
+        message, own = _item(item), _OWN_ID.match(item.get("id", str) or "")
+        last = messages[-1] if messages else ClientMessage("")
+        is_next = own[1] != turn_id if own and turn_id else bool(last.text and (message.text or message.reasoning))
+        if is_next:
+            messages.append(message)
+        else:
+            add_message(messages, message)
+        turn_id = own and own[1]
+    return messages
 
 
 def _item(item: Fields) -> ClientMessage:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from hpo.agents.episode import Episode
 from hpo.agents.http.answering import Answering
-from hpo.agents.http.request import Request, new_id
+from hpo.agents.http.request import OVERFLOW, ApiError, Request, new_id
 
 
 class Exchange:
@@ -54,5 +54,8 @@ class Session:
 
     def _on_done(self, task: asyncio.Task[object]) -> None:
         self._under_way.discard(task)
-        if not task.cancelled() and task.exception() and self.episode.engine_failure:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, ApiError) and error.code == OVERFLOW:  # A stream that has begun gets no status.
+            self.episode.was_refused = True
+        if error and self.episode.engine_failure:
             self.episode.abandon()  # The run is about to stop, whatever the agent makes of the error.

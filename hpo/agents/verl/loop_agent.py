@@ -12,8 +12,7 @@ from hpo.agents.agent import Agent
 from hpo.agents.episode import Episode, EpisodeFailed, LimitReached
 from hpo.agents.trajectory import Trajectory
 from hpo.agents.verl.agent_loop import AgentLoopBase, AgentLoopOutput, DictConfigWrap, ToolListWrap
-from hpo.agents.verl.server_manager import Sampling, ServerManager
-from hpo.attention.prefix_tree import shared_start
+from hpo.agents.verl.server_manager import Sampling, ServerManager, samples_in
 from hpo.config.schema import Config
 from hpo.engines.engine import Generation
 from hpo.sandbox import Sandbox
@@ -58,7 +57,7 @@ class LoopAgent(Agent):
         try:
             result = await loop.run(sampling | {"repetition_penalty": 1.0, "logprobs": True}, **row)
         except LimitReached:
-            for context, generation in server.samplings:
+            for context, generation in server.earlier_turns():
                 episode.add_turn(context, generation)
             raise
         outputs = result if isinstance(result, list) else [result]
@@ -86,7 +85,7 @@ class LoopAgent(Agent):
             raise EpisodeFailed("An AgentLoopOutput's response_mask and response_ids differ in length.")
         ids = np.array([*output.prompt_ids, *output.response_ids], np.int64)
         mask = np.array([*[0] * len(output.prompt_ids), *output.response_mask], np.bool_)
-        found, unexplained = [*_in_place(samplings, ids, mask)], mask.copy()
+        found, unexplained = [*_marked(samplings, ids, mask)], mask.copy()
         for sampling, marks in found:
             unexplained[len(sampling.context) :][: len(marks)] = False
         if unexplained.any():
@@ -108,22 +107,15 @@ class LoopAgent(Agent):
         text = episode.tokenizer.decode(marked, skip_special_tokens=True)
         for sampling in samplings:
             ids = sampling.generation.token_ids
-            if episode.tokenizer.decode(ids, skip_special_tokens=True).strip()[:_TELLING_CHARACTERS] in text:
+            said = episode.tokenizer.decode(ids, skip_special_tokens=True).strip()
+            start = text.rfind(said[:_TELLING_CHARACTERS])  # The loop may have cut the end of its last sample.
+            if said and start >= 0 and (said in text or said.startswith(text[start:].rstrip())):
                 yield sampling, np.ones(len(ids), np.bool_)
 
 
-def _in_place(samplings: list[Sampling], ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[Sampling, np.ndarray]]:
-    """Yield the samples that stand in `ids` after their own contexts, each with the mask of its part there."""
-    best: dict[int, tuple[int, bool, Sampling]] = {}
-    for sampling in samplings:
-        start, own = len(sampling.context), sampling.generation.token_ids
-        if np.array_equal(sampling.context, ids[:start]):
-            # Of several samples for one context, the loop has kept the one that matches furthest.
-            length = shared_start(own, ids[start:])
-            if start not in best or (length, length == len(own)) > best[start][:2]:
-                best[start] = length, length == len(own), sampling
-    for start, (length, _, sampling) in sorted(best.items()):
-        if (marks := np.trim_zeros(mask[start : start + length], "b")).any():
+def _marked(samplings: list[Sampling], ids: np.ndarray, mask: np.ndarray) -> Iterator[tuple[Sampling, np.ndarray]]:
+    for sampling, length in samples_in(samplings, ids):
+        if (marks := np.trim_zeros(mask[len(sampling.context) :][:length], "b")).any():
             yield sampling, marks
 
 

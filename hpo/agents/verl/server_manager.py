@@ -8,6 +8,7 @@ import numpy as np
 
 from hpo.agents.episode import Episode
 from hpo.agents.verl.chat_tokens import ChatTokens
+from hpo.attention.prefix_tree import shared_start
 from hpo.engines.engine import Generation, StopReason
 from hpo.errors import ConfigError
 
@@ -33,6 +34,7 @@ class Sampling(NamedTuple):
 class ServerManager:
     def __init__(self, episode: Episode) -> None:
         self._episode, self.samplings = episode, list[Sampling]()
+        self._last_context = np.empty(0, np.int64)
 
     @cached_property
     def chat_tokens(self) -> ChatTokens:
@@ -55,9 +57,8 @@ class ServerManager:
                 "An agent loop passes media that its prompt_ids do not show. hpo takes only images, and their ids must "
                 "come from the loop's apply_chat_template or ct_ methods."
             )
-        # A request that does not go on from an earlier one, such as a judge's, is no further turn.
-        earlier = (each.context for each in self.samplings if len(each.context) < len(context))
-        self._episode.check_turn(len({len(each) for each in earlier if np.array_equal(each, context[: len(each)])}))
+        self._last_context = context
+        self._episode.check_turn(len(self.earlier_turns()))
         generation = await self._episode.sample(context, **self._changes(sampling_params))
         self.samplings.append(Sampling(context, generation))
         return TokenOutput(
@@ -65,6 +66,10 @@ class ServerManager:
             log_probs=generation.log_probs.tolist(),
             stop_reason="aborted" if generation.stop_reason == StopReason.ABORT else "completed",
         )
+
+    def earlier_turns(self) -> list[Sampling]:
+        """Return the samples that the last request goes on from. A judge's is not among them."""
+        return [sampling for sampling, _ in samples_in(self.samplings, self._last_context)]
 
     def _changes(self, asked: dict[str, Any]) -> dict[str, Any]:
         changes, own = dict[str, Any](), self._episode.params
@@ -81,3 +86,16 @@ class ServerManager:
                 raise ConfigError(f"An agent loop asks for sampling_params[{name!r}]={value!r:.60}, which hpo lacks.")
             changes[name] = value
         return changes
+
+
+def samples_in(samplings: list[Sampling], ids: np.ndarray) -> list[tuple[Sampling, int]]:
+    """Return the samples that stand in `ids` after their own contexts, each with the length of its part there."""
+    best: dict[int, tuple[Sampling, int]] = {}
+    for sampling in sorted(samplings, key=lambda each: len(each.generation.token_ids)):
+        start, own = len(sampling.context), sampling.generation.token_ids
+        # Of several samples for one context, the loop has kept the one that matches furthest.
+        if np.array_equal(sampling.context, ids[:start]):
+            length = shared_start(own, ids[start:])
+            if length > (best[start][1] if start in best else 0):
+                best[start] = sampling, length
+    return [best[start] for start in sorted(best)]

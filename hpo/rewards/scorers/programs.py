@@ -20,7 +20,7 @@ _PRELUDE = "".join(
 ) + ("import bisect, heapq, math, re, string, sys\n")
 _CALLING = """
 import json as _json, sys as _sys
-_function = getattr(Solution(), {name!r}) if {name!r} not in globals() else globals()[{name!r}]
+_function = getattr(Solution(), {name!r}) if hasattr(globals().get("Solution"), {name!r}) else globals()[{name!r}]
 _result = _function(*_json.loads({arguments!r}))
 _sys.stdout.write({mark!r} + _json.dumps(_result))
 """
@@ -59,7 +59,7 @@ def read_cases(truth: Any) -> list[Case]:
 
 def score(solution: str, truth: Any, sandbox: Sandbox) -> float:
     """Return the share of the cases that the last block of Python in the solution passes."""
-    cases, answer = read_cases(truth), solution.rpartition("</think>")[2]
+    cases, answer = read_cases(truth), solution.rpartition("</think>")[2].partition("<think>")[0]
     blocks = _BLOCK.findall(re.sub(r"(?<=\S)[ \t]*(```py\w*\r?\n)", r"\n\1", answer))
     named = [code for language, code in blocks if language.lower() in ("python", "python3", "py")]
     if not (programs := named or [code for language, code in blocks if not language]):
@@ -76,7 +76,9 @@ def _passes(program: str, case: Case, sandbox: Sandbox) -> bool:
     calling = _CALLING.format(name=case.function, arguments=json.dumps(case.given), mark=mark)
     test = f"{case.assertion}\nprint({mark!r})" if case.assertion else calling
     # It is compiled apart, as it may begin with a __future__ import. Its own main block does not run.
-    result = sandbox.run(f"{_PRELUDE}__name__ = 'solution'\nexec({program!r})\n{test}")
+    result = sandbox.run(
+        f"{_PRELUDE}sys.modules['solution'], __name__ = sys.modules[__name__], 'solution'\nexec({program!r})\n{test}"
+    )
     _, is_done, returned = result.stdout.rpartition(mark)
     if result.outcome != "success" or not is_done:
         return False

@@ -215,3 +215,53 @@ def test_images_come_through_each_api_and_even_from_the_episodes_own_thread(visi
     assert [len(each.images) for each in result.requests] == [1] * 4 and len(result.sample.trajectory.rows) == 3
     assert [each.prompt_ids.tolist() for each in others] == [first.prompt_ids.tolist()] * 2
     assert result.value[0] == 400 and "cannot use the image" in result.value[1]["error"]["message"]
+
+
+@pytest.mark.parametrize("keeps", [slice(None), slice(-2, None)], ids=["all", "the last turn"])
+def test_under_a_changing_system_prompt_reasoning_returns_and_results_count_once(keeps):
+    async def client(episode):
+        turns = []
+        for step in range(4):
+            history = [{"role": "system", "content": f"Step {step}."}, user("Q?"), *turns[keeps]]
+            reply = await reply_to(episode, history, tools=TOOLS) | {"reasoning_content": None}
+            turns += [reply, *result_for(reply, f"Result {step}")]
+
+    result = played(client, as_ids("qwen3", HERMES.call), tokenizer=QWEN)
+    assert QWEN.decode(result.requests[-1].prompt_ids).count("Hm.") == (1 if keeps.start else 3)
+    assert [transcript(result, QWEN).count(text) for text in ("Hm.", "Result 0", "Result 2")] == [4, 1, 1]
+    assert_trained_where_sampled(result)
+
+
+def test_results_are_shown_in_the_order_of_their_calls():
+    async def client(episode):
+        reply = await reply_to(episode, [user("Q?")], tools=TOOLS)
+        results = [each | {"content": name} for each, name in zip(result_for(reply), ["first", "second"], strict=True)]
+        await reply_to(episode, [user("Q?"), reply, *results[::-1]], tools=TOOLS)
+
+    two = HERMES.call.removesuffix("<|im_end|>") + HERMES.call.partition("</think>")[2]
+    context = QWEN.decode(played(client, as_ids("qwen3", two), tokenizer=QWEN).requests[1].prompt_ids)
+    assert context.index("first") < context.index("second")
+
+
+def test_two_answers_in_a_row_stay_two_turns():
+    async def client(episode):
+        items, tools = [user("Q?")], [{"type": "function", **TOOLS[0]["function"]}]
+        for _ in range(3):
+            items += (await post(episode, RESPONSES, input=items, tools=tools))[1]["output"]
+
+    result = played(client, ["One.", FAMILIES["smollm2"].call.removesuffix("<|im_end|>"), "Two."])
+    assert len(result.sample.trajectory.rows) == 1
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "qwen3"])
+def test_a_late_system_message_and_a_prefill_are_not_lost(name):
+    messages = [
+        user("A?"),
+        {"role": "assistant", "content": "B."},
+        {"role": "system", "content": "Be brief."},
+        user("C?"),
+    ]
+    prefilled = [*messages, {"role": "assistant", "content": "{"}]
+    result = played(lambda episode: post(episode, MESSAGES, messages=prefilled), ["}"], tokenizer=tokenizer_of(name))
+    assert "Be brief." in tokenizer_of(name).decode(result.requests[0].prompt_ids)
+    assert result.value[1]["content"] == [{"type": "text", "text": "}"}]

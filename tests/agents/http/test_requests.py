@@ -207,3 +207,15 @@ def test_any_other_error_after_a_limit_fails_the_episode_and_a_shorter_history_g
 
     assert played(lambda episode: client(episode, True)).sample.trajectory.limit is None
     assert "ZeroDivisionError" in played(lambda episode: client(episode, False), may_fail=True).sample.error
+
+
+def test_another_400_after_a_limit_fails_the_episode():
+    async def client(episode):
+        await reply_to(episode, [user("Q?")])
+        await post(episode, CHAT, ASKED[CHAT])
+        async with openai_client(episode) as sdk:
+            await sdk.chat.completions.create(model="m", messages=[user("Q?")], n=2)
+
+    assert (
+        "n is not supported" in played(client, ["Yes."], f"{TURNS}.max_assistant_turns=1", may_fail=True).sample.error
+    )
