@@ -60,7 +60,7 @@ class ChatRenderer:
 
     def _reply_of(self, message: Message) -> Reply | None:
         """Return the parts of an assistant's message, unless it is the prompt's or already has fields for them."""
-        is_raw = isinstance(message.get("content"), str) and not message.keys() & _OWN_FIELDS
+        is_raw = isinstance(message.get("content"), str) and _OWN_FIELDS.isdisjoint(message)
         return self.parse(message["content"]) if is_raw and message not in self._prompt else None
 
     def _render(self, messages: list[Message]) -> str:

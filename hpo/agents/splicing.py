@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -71,7 +72,8 @@ class Splicer:
     def __init__(self, episode: Episode, tools: Tools) -> None:
         assert episode.renderer is not None
         self._episode, self._renderer, self._tools = episode, episode.renderer, tools
-        self._syntax = episode.renderer.syntax
+        self._syntax, self._eos = episode.renderer.syntax, episode.tokenizer.eos_token or ""
+        self._turn_ends = (*self._syntax.stop_tokens, *self._syntax.history_ends)
         self._opening = self._renderer.render(episode.prompt.messages, episode.prompt.tools)
         self._encoded: dict[tuple[str, str], np.ndarray] = {}  # Each rewritten context repeats earlier observations.
 
@@ -107,8 +109,7 @@ class Splicer:
     def _end_of(self, reply: Sampled, text: str) -> int | None:
         """Return where the reply ends in the text, or None if the template has changed what it says."""
         start = reply.context_length
-        tokens = (reply.ending, self._episode.tokenizer.eos_token, *self._turn_ends)
-        end_token = re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)")
+        end_token = _any_of(reply.ending, self._eos, *self._turn_ends)
         # White space that a template trims is no reason to compute the whole context again.
         for said in (reply.text, reply.text.strip(), reply.text.rstrip()):
             if text.startswith(said, start):
@@ -134,10 +135,6 @@ class Splicer:
                 return end
         return None
 
-    @property
-    def _turn_ends(self) -> tuple[str, ...]:
-        return (*self._syntax.stop_tokens, *self._syntax.history_ends)
-
     def _joint(self, reply: Sampled, rest: str) -> tuple[np.ndarray, str, str]:
         """Return the reply's ids, the end token among them and the text after it, so that the turn ends only once."""
         if reply.ending and rest.lstrip().startswith(reply.ending):
@@ -158,7 +155,7 @@ class Splicer:
         pieces: list[np.ndarray] = []
         for reply in reversed(replies):
             lead = reply.context_tail[-_LEAD_CHARACTERS:]
-            ending = reply.ending or self._renderer.tokenizer.eos_token or ""
+            ending = reply.ending or self._eos
             before, found, rest = text.rpartition(lead + reply.text + ending)
             if found:
                 pieces[:0] = [reply.ids, self._after(reply.ending, ending + rest)]
@@ -174,3 +171,8 @@ class Splicer:
         end = len(kept) - (len(whole) - shared)
         is_past_the_cut = end > 0 and np.array_equal(kept[end:], whole[shared:])
         return np.concatenate([kept[:end], ids[shared:]]) if is_past_the_cut else ids
+
+
+@cache
+def _any_of(*tokens: str) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(token) for token in tokens if token) or "(?!)")
