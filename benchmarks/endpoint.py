@@ -45,7 +45,6 @@ async def clients(turns: int) -> None:
 
 def measure(episodes: int, turns: int, model: str | None = None) -> str:
     import numpy as np  # Imported late, so that the clients' process starts without torch.
-    from controller import Decoder, Scripted
     from transformers import AutoTokenizer
     from workloads import MODEL
 
@@ -56,13 +55,16 @@ def measure(episodes: int, turns: int, model: str | None = None) -> str:
     from hpo.rewards.managers.built_in import NaiveRewardManager
     from hpo.rewards.scoring import Scorer
 
-    class Gathering(Scripted):
-        """It answers a round of requests only when every episode's is here."""
+    class Gathering:
+        """This engine answers a round of requests only when every episode's is here."""
 
         async def generate(self, request):
             await self.barrier.wait()
             columns = {"log_probs": np.zeros(len(reply), np.float32), "versions": np.zeros(len(reply), np.int32)}
             return Generation(token_ids=reply, **columns, stop_reason=StopReason.STOP)
+
+        async def close(self):
+            pass
 
     class Direct(Agent):
         async def run(self, episode):
@@ -85,7 +87,7 @@ def measure(episodes: int, turns: int, model: str | None = None) -> str:
             await self.done.wait()
 
     def cpu_ms_a_call(agent: Agent) -> tuple[float, int]:
-        engine, agents = Gathering(None), argparse.Namespace(for_row=lambda _: agent)
+        engine, agents = Gathering(), argparse.Namespace(for_row=lambda _: agent)
         engine.barrier = asyncio.Barrier(episodes)
         with closing(Rollout(config, engine, agents, scorer, frozenset({tokenizer.eos_token_id}), renderer)) as rollout:
             start = time.process_time()
@@ -98,7 +100,8 @@ def measure(episodes: int, turns: int, model: str | None = None) -> str:
     config, tokenizer = load_config(sizes), AutoTokenizer.from_pretrained(model or MODEL)
     renderer, reply = PromptRenderer(tokenizer, config.data), np.array(tokenizer.encode(CALL + tokenizer.eos_token))
     prompt = Prompt(reply, {"data_source": "none"}, "a row", [{"role": "user", "content": "?"}])
-    scorer = Scorer(NaiveRewardManager(Decoder(), compute_score=lambda **_: 1.0), config.reward_model, 0)
+    decoder = argparse.Namespace(decode=lambda ids, **_: "")  # Decoding the transcript is the reward's cost.
+    scorer = Scorer(NaiveRewardManager(decoder, compute_score=lambda **_: 1.0), config.reward_model, 0)
     (direct, _), (served, lost) = cpu_ms_a_call(Direct()), cpu_ms_a_call(OverHttp())
     return (
         f"{episodes:,} episodes of {turns} calls: {lost} lost or split. A call takes {served:.2f} ms of CPU, "

@@ -139,22 +139,7 @@ GROUP_FILTERS = Registry("group filter", "hpo.group_filters", ("filter_groups", 
 REWARD_MANAGERS = Registry("reward manager", "hpo.reward_managers", ("batch", "naive", "prime"))
 ENGINES = Registry("engine", "hpo.engines", ("sglang", "torch", "vllm"))
 AGENTS = Registry("agent", "hpo.agents", ("single_turn_agent", "tool_agent", "command_agent"))
-SYNTAXES = Registry(
-    "tool syntax",
-    "hpo.syntaxes",
-    (
-        "deepseek_v4",
-        "deepseek_v3",
-        "deepseek_v31",
-        "gemma4",
-        "gpt-oss",
-        "mistral",
-        "glm",
-        "qwen3_coder",
-        "hermes",
-        "llama3",
-    ),
-)
+SYNTAXES = Registry("tool syntax", "hpo.syntaxes", ())  # Importing hpo.syntax adds the built-in ones.
 
 LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "k2_capped", "low_var_kl", "k3")

@@ -13,6 +13,7 @@ from hpo.config.schema import Config
 from hpo.config.verl_aliases import why_value_is_refused
 from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
+from hpo.syntax.choosing import AUTO
 
 _FLOAT32_MAX = 3.4e38
 _SHELL_OPERATORS = ("|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1")
@@ -46,7 +47,7 @@ def unknown_parts(config: Config) -> Iterator[str]:
         agent = config.actor_rollout_ref.rollout.agent
         if parts is registry.AGENTS and (chosen is None or agent.path or agent.agent_loop_config_path):
             continue
-        other_names = {registry.ENGINES: TORCH_ENGINE_NAMES, registry.SYNTAXES: ("auto",)}.get(parts, ())
+        other_names = {registry.ENGINES: TORCH_ENGINE_NAMES, registry.SYNTAXES: (AUTO,)}.get(parts, ())
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
             yield f"{name}: {parts.describe_unknown(chosen)}"
     for chosen in config.algorithm.group_filters:

@@ -55,7 +55,7 @@ ALIASES = {
 VALUE_ALIASES = {
     "algorithm.adv_estimator": {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     f"{_ROLLOUT}.name": {"sglang_async": "sglang"},
-    f"{_ROLLOUT}.multi_turn.format": {"qwen": "hermes", "llama3_json": "llama3"},
+    f"{_ROLLOUT}.multi_turn.format": {"qwen": "hermes"},
 }
 
 

@@ -8,7 +8,7 @@ from hpo.config.schema import DataConfig
 from hpo.data.cells import stored_object
 from hpo.data.json_rows import parse_cell
 from hpo.errors import DataError
-from hpo.syntax.json_calls import Hermes
+from hpo.syntax.built_in.hermes import Hermes
 
 TOOLS_COLUMN = "tools"
 DESCRIBED_INSTEAD = "The chat template takes no tools, so they are described in the system message."

@@ -14,6 +14,6 @@ def syntax_name(template: Any, chosen: str = AUTO) -> str:
     if chosen != AUTO:
         return chosen
     source = "".join(template.values()) if isinstance(template, Mapping) else template or ""
-    # Users' come first. Among the built-in ones, a template that has an earlier one's markup may have a later one's.
+    # Users' come first, so that one can take the place of a built-in one.
     names = [*(name for name in SYNTAXES.names() if name not in SYNTAXES.built_in), *SYNTAXES.built_in]
     return next((name for name in names if re.search(SYNTAXES.get(name).in_template, source)), "hermes")

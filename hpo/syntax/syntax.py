@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from hpo.registry import SYNTAXES
 register_syntax = SYNTAXES.register
 Tools = Sequence[Mapping[str, Any]]
 _JSON = json.JSONDecoder()
+_MOST_FAILURES = 64  # A call that fails may have searched the whole reply. After so many, the rest is text.
 
 
 class ToolCall(NamedTuple):
@@ -24,6 +25,9 @@ class Malformed(NamedTuple):
     """A call that cannot be read. It is never run, and its text stays in the reply's content."""
 
     advice: str  # What the model may be told.
+
+
+_Span = tuple[str, slice, Sequence[ToolCall | Malformed]]  # Its kind, its place, and the calls in it.
 
 
 class Unclosed(ValueError):
@@ -79,35 +83,50 @@ class Syntax(ABC):
         """Split a reply. `tools` give the arguments' types, and `context` may end by opening the reasoning."""
         opening, closing = self.reasoning_tags
         whole, text = text, self._without_ending(text)
-        is_thinking = context.rstrip().endswith(opening) and not text.lstrip().startswith(opening)
-        reasoning, content, prose, calls, place = "", "", "", list[ToolCall | Malformed](), 0
-        while True:
-            if is_thinking:
-                thought, end, _ = text[place:].partition(closing)
-                reasoning, prose = reasoning + thought, prose + thought + end
-                place, is_thinking = place + len(thought + end), not end
-            if not (found := self._marks.search(text, place)):
-                break
-            content, prose = content + text[place : found.start()], prose + text[place : found.start()]
-            place = found.end()
-            if found["opening"] and text[: found.start()].strip() and closing not in text[place:]:
-                place = found.start()  # The tag is only mentioned. In case it is not, no call after it runs.
-                break
-            elif found["opening"]:
-                prose, is_thinking = prose + opening, True
-            elif found["closing"]:  # So all that came before was reasoning, calls included.
-                reasoning = text[: found.start()].lstrip().removeprefix(opening)
-                content, prose, calls = "", text[:place], []
+        is_opened = context.rstrip().endswith(opening) and not text.lstrip().startswith(opening)
+        thought_end, spans, calls = 0, list[tuple[str, slice]](), list[ToolCall | Malformed]()
+        for kind, span, read in self._spans(text, tools, is_opened):
+            if kind == "closing":  # So all that came before was reasoning, calls included.
+                thought_end, spans, calls = span.stop, [], []
             else:
-                read, place = self._calls_at(text, found, tools)
-                if not (reads_calls and read and isinstance(read[0], ToolCall)):
-                    content, prose = content + text[found.start() : place], prose + text[found.start() : place]
-                calls += read if reads_calls else []
-        content, prose = content + text[place:], prose + text[place:]
+                spans.append((kind if reads_calls or kind != "call" else "text", span))
+                calls += read if reads_calls else ()
+
+        def joined(*kinds: str) -> str:
+            return "".join(text[span] for kind, span in spans if kind in kinds)
+
+        first = text[:thought_end].lstrip().removeprefix(opening).removesuffix(closing)
+        content, prose = joined("text"), text[:thought_end] + joined("text", "tag", "thought", "open thought")
         if prose != text:  # The white space around calls and reasoning belongs to their markup.
             content, prose = content.rstrip(), prose.rstrip()
         content = content if content == text else content.lstrip("\n")
-        return Reply(whole, prose, content, reasoning.strip(), (*calls,), is_thinking)
+        reasoning, is_open = first + joined("thought", "open thought"), any(kind == "open thought" for kind, _ in spans)
+        return Reply(whole, prose, content, reasoning.strip(), (*calls,), is_open)
+
+    def _spans(self, text: str, tools: Tools, is_thinking: bool) -> Iterator[_Span]:
+        """Cut the text into its parts, in time that is linear in its length."""
+        closing, place, failures = self.reasoning_tags[1], 0, 0
+        last_closing, first_word = text.rfind(closing), len(text) - len(text.lstrip())
+        while failures < _MOST_FAILURES:
+            if is_thinking:
+                if (end := text.find(closing, place)) < 0:
+                    yield "open thought", slice(place, None), ()
+                    return
+                yield "thought", slice(place, end), ()
+                yield "tag", slice(end, place := end + len(closing)), ()
+            found = self._marks.search(text, place)
+            # A tag that opens late and never closes is only mentioned. In case it is not, no call after it runs.
+            if not found or (found["opening"] and found.start() > max(first_word, last_closing)):
+                break
+            yield "text", slice(place, found.start()), ()
+            if (is_thinking := bool(found["opening"])) or found["closing"]:
+                yield "tag" if is_thinking else "closing", slice(found.start(), place := found.end()), ()
+            else:
+                read, place = self._calls_at(text, found, tools)
+                is_valid = bool(read) and isinstance(read[0], ToolCall)
+                failures += not is_valid
+                yield "call" if is_valid else "text", slice(found.start(), place), read
+        yield "text", slice(place, None), ()
 
     @cached_property
     def _marks(self) -> re.Pattern[str]:
@@ -129,8 +148,9 @@ class Syntax(ABC):
         if not end:
             return [], len(text)  # It was cut short.
         if inner and inner.start() < end.start():
-            if not re.search('[{<"]', text[start.end() : inner.start()]):
-                return [], start.end()  # The tag was only mentioned.
+            between = re.sub(r'"(?:\\.|[^"\\])*"', "", text[start.end() : inner.start()], flags=re.DOTALL)
+            if not (is_unclosed or re.search('[<"]', between)):
+                return [], start.end()  # No string or tag is open, so the model has begun again.
             is_unclosed = True
         return [Malformed(self.advice)], len(text) if is_unclosed else end.end()
 
@@ -141,6 +161,13 @@ def checked(call: ToolCall) -> ToolCall:
         raise ValueError("A call has a name, and an object as its arguments.")
     json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
     return call
+
+
+def call_from_json(value: Any) -> ToolCall:
+    if not isinstance(value, dict):
+        raise ValueError("A call is an object.")
+    arguments = value.get("arguments") or value.get("parameters") or {}
+    return ToolCall(value.get("name", ""), json.loads(arguments) if isinstance(arguments, str) else arguments)
 
 
 def expect(pattern: str, text: str, start: int) -> re.Match[str]:

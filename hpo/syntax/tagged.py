@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from hpo.syntax.syntax import Syntax, ToolCall, Tools, Unclosed, as_json, expect, register_syntax
+from hpo.syntax.syntax import Syntax, ToolCall, Tools, Unclosed, as_json, expect
 
 _JSON_KINDS = {
     type(None): "null",
@@ -96,36 +96,3 @@ def _literal(text: str) -> Any:
         with suppress(MemoryError, SyntaxError, TypeError, ValueError):
             return json.loads(json.dumps(ast.literal_eval(text.strip())))
     return text
-
-
-@register_syntax("qwen3_coder")
-class QwenXml(TaggedSyntax):
-    """Qwen3-Coder, and Qwen3.5 and later."""
-
-    in_template = "<function="
-    call_start, call_end = "<tool_call>", "</tool_call>"
-    head, tail = r"<tool_call>\s*<function=(?P<name>[^\s<>]+)>", r"</function>\s*</tool_call>"
-    argument_start, argument_end = r"<parameter=(?P<key>[^<>\n]+)>", "</parameter>"
-
-    def value(self, text: str, opening: re.Match[str], schemas: Mapping[str, Any]) -> Any:
-        return super().value(text.removeprefix("\n").removesuffix("\n"), opening, schemas)
-
-    def write(self, call: ToolCall) -> str:
-        listed = "".join(f"<parameter={key}>\n{as_text(each)}\n</parameter>\n" for key, each in call.arguments.items())
-        return f"<tool_call>\n<function={call.name}>\n{listed}</function>\n</tool_call>"
-
-
-@register_syntax("glm")
-class Glm(TaggedSyntax):
-    """GLM-4.5 and later."""
-
-    in_template = "<arg_key>"
-    call_start, call_end = "<tool_call>", "</tool_call>"
-    head, tail = r"<tool_call>\s*(?P<name>[\w.:/-]+)", "</tool_call>"
-    argument_start, argument_end = r"<arg_key>(?P<key>[^<>\n]+)</arg_key>\s*<arg_value>", "</arg_value>"
-    stop_tokens = ("<|observation|>", "<|user|>")
-
-    def write(self, call: ToolCall) -> str:
-        pairs = call.arguments.items()
-        listed = "".join(f"<arg_key>{key}</arg_key><arg_value>{as_text(each)}</arg_value>" for key, each in pairs)
-        return f"<tool_call>{call.name}{listed}</tool_call>"

@@ -1,7 +1,7 @@
 """A model's mistakes in calling tools, and shortening the tools' replies."""
 
 from hpo.syntax import Malformed, Reply, ToolCall
-from hpo.syntax.json_calls import Hermes
+from hpo.syntax.built_in.hermes import Hermes
 
 
 class ToolError(Exception):

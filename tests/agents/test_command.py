@@ -14,6 +14,7 @@ from hpo.errors import ConfigError
 from hpo.plan.agents import agent_obstacles, describe_agent
 from tests.support.episodes import AGENT, TURNS, play
 from tests.support.runs import REPOSITORY, ROLLOUT, is_running, quick_config, wait_until
+from tests.support.vision import image_settings
 
 HEAD = """
 import http.client, json, os, pathlib, subprocess, sys, time
@@ -79,6 +80,15 @@ def test_without_a_reward_the_function_scores(tokenizer, command, last):
 def test_a_failure_is_a_failed_sample_that_says_why(tokenizer, command, body, message):
     (sample,), _ = play(tokenizer, None, ["Yes."], command(body), f"{TURNS}.max_assistant_turns=2")
     assert message in sample.error and len(sample.error) < 2200
+
+
+def test_a_rows_images_reach_it_and_come_back_as_they_were(job, command, vision_folder):
+    settings = [*image_settings(job, vision_folder()), f"{ROLLOUT}.n=2", "trainer.total_training_steps=1"]
+    (served,), (plain,) = job.run(*settings, command("ask()"), name="served"), job.run(*settings, name="plain")
+    assert served["reward/error_rate"] == 0 and served["rollout/logprob_diff_max"] < 1e-4
+    assert [served[name] for name in ("prompt_length/mean", "critic/score/mean")] == [
+        plain[name] for name in ("prompt_length/mean", "critic/score/mean")
+    ]
 
 
 def test_one_that_crashes_on_reaching_a_limit_is_scored_as_it_stands(tokenizer, command):

@@ -70,8 +70,9 @@ def test_only_the_adapters_name_a_family():
     candidates = [path for path in package.rglob("*.py") if name.search(path.read_text())]
     naming = {path for path in candidates if name.search(code_without_comments(path))}
     adapters = set((package / "families/built_in").glob("[!_]*.py"))
+    syntaxes = set((package / "syntax/built_in").glob("[!_]*.py"))  # These adapt a family's chat markup.
     # `hpo check` builds a model of its own when the job names none. It treats no family differently.
-    assert naming - {package / "check/small_model.py"} == adapters
+    assert naming - syntaxes - {package / "check/small_model.py"} == adapters
 
 
 def test_a_new_file_is_found_without_a_list_and_without_torch(tmp_path):

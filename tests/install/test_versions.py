@@ -18,7 +18,18 @@ PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 # What benchmarks/offline.sh expects of the machine, with the versions of the oldest set that is tested.
 OLDEST = {"torch": "2.11.0", "transformers": "5.17.0", "accelerate": "1.15.0", "peft": "0.21.0", "safetensors": "0.8.0"}
-ON_THE_MACHINE = {*OLDEST, "httpx", "huggingface-hub", "jinja2", "numpy", "packaging", "pyarrow", "pyyaml", "rich"}
+ON_THE_MACHINE = {
+    *OLDEST,
+    "aiohttp",
+    "httpx",
+    "huggingface-hub",
+    "jinja2",
+    "numpy",
+    "packaging",
+    "pyarrow",
+    "pyyaml",
+    "rich",
+}
 
 
 def specifiers(lines):

@@ -145,3 +145,11 @@ def test_older_and_other_forms():
     assert syntax("mistral").parse(listed).calls == (("f", {}), ("g", {}))
     in_role = " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
     assert syntax("gpt-oss").parse(in_role).calls == (("f", {}),)
+
+
+@every_syntax
+def test_a_model_stuck_in_a_loop(name):
+    call, (opening, closing) = syntax(name).write(CALL), syntax(name).reasoning_tags
+    for unit in (closing, f"{opening}x{closing}y", call[: len(call) // 3], "<tool_call>", "<tool_call>{</tool_call>"):
+        text = unit * (300_000 // len(unit)) + "</tool_call>"  # A quadratic parser would take some 10^10 steps.
+        assert syntax(name).parse(text, TOOLS).valid_calls == []

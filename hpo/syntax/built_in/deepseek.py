@@ -18,7 +18,7 @@ _DSML, _DSML_END = "<｜DSML｜ ?", "</｜DSML｜ ?"
 
 @register_syntax("deepseek_v31")
 class DeepSeekV31(Syntax):
-    in_template = _SEPARATOR
+    in_template = rf"(?s)\A(?!.*{_SEPARATOR}.*```json).*{_SEPARATOR}"
     call_start, call_end = rf"(?:{_OPEN}\s*)?{_BEGIN}", rf"{_END}(?:\s*{_CLOSE})?"
     history_ends = (_END_OF_TURN,)
 
