@@ -127,14 +127,16 @@ def test_parallel_calls_keep_to_the_limits_together(limit, lengths):
 @pytest.mark.parametrize("is_under_way", [False, True])
 def test_a_retry_is_trained_once_and_an_equal_request_is_another_sample(header, turns, is_under_way):
     async def slow(request):
+        started.set()
         await asyncio.sleep(0.2 * is_under_way)
         return request.request_id[-1]
 
     async def client(episode):
         first = asyncio.create_task(reply_to(episode, [user("Q?")]))
-        await (asyncio.sleep(0.05) if is_under_way else first)
+        await (started.wait() if is_under_way else first)
         return {(await each)["content"] for each in (reply_to(episode, [user("Q?")], headers=header), first)}
 
+    started = asyncio.Event()
     result = played(client, slow)
     assert len(result.value) == len(result.requests) == len(result.sample.trajectory.turns) == turns
 

@@ -158,7 +158,8 @@ def test_requests_wait_through_sleep_and_weight_syncs(job):
             messages = [*episode.prompt.messages]
             for _ in range(3):
                 messages += [await reply_to(episode, messages), user("More.")]
-                await asyncio.sleep(0.1 * (episode.draw % 3))
+                while episode.draw == 2 and episode._engine.version == 0:  # So this group spans a weight sync.
+                    await asyncio.sleep(0.01)
             episode.reward(len(set(messages[-2]["content"])))
             versions.append({*episode.trajectory.rows[0].versions} - {-1})
 
