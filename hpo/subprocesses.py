@@ -12,7 +12,7 @@ _LEADER = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -9 0")
 
 
 @contextmanager
-def own_process_group() -> Iterator[int]:
+def _own_process_group() -> Iterator[int]:
     """Yield the id of a new process group, to pass as `process_group=`. Its processes are killed on leaving."""
     quiet = subprocess.DEVNULL
     with subprocess.Popen(_LEADER, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0) as leader:
@@ -28,7 +28,7 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
     """Start a program in a process group of its own."""
     process = None
     try:
-        with own_process_group() as group:
+        with _own_process_group() as group:
             yield (process := subprocess.Popen(command, process_group=group, **options))
     finally:
         if process:
@@ -38,6 +38,7 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
 
 def end_of(file: IO[bytes], size: int) -> str:
     """Return the last `size` bytes of a file that a program has written, as text."""
+    file.flush()  # Reading by offset goes past this process's own buffer.
     length = os.fstat(file.fileno()).st_size
     return os.pread(file.fileno(), size, max(length - size, 0)).decode(errors="replace")
 

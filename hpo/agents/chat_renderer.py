@@ -10,10 +10,11 @@ from hpo.agents.chat_text import ChatText
 from hpo.agents.episode import Episode
 from hpo.agents.escaping import Escaping
 from hpo.agents.structured import structured, without_own_keys
+from hpo.data.template_fields import REASONING_KEYS
 from hpo.errors import ConfigError
 from hpo.syntax import Reply
 
-_OWN_FIELDS = {"tool_calls", "reasoning_content", "reasoning", "thinking"}
+_OWN_FIELDS = {"tool_calls", *REASONING_KEYS}
 _STAND_IN = secrets.token_hex(16)  # Marks a reply's place in a rendered chat. Random, so no other text has it.
 
 

@@ -40,7 +40,8 @@ class Agents:
         if name in self._loops:  # Two names may be for one class, with different arguments.
             part, listed = self._loops[name]
             return self._build(part, {**listed, **kwargs}, name)
-        if self._loops and name not in AGENTS.names():
+        # This runs for each row, and `names` reads the entry points of every installed package.
+        if self._loops and name not in AGENTS.parts and name not in AGENTS.names():
             raise ConfigError(
                 f"{AGENTS.describe_unknown(name)} {_KEY}.agent_loop_config_path has {', '.join(self._loops)}."
             )

@@ -136,7 +136,9 @@ class Episode:
         `trained` marks which of its tokens to train. Those past the end of the marks are left out.
         What the context has observed is inferred, and is `at_most` those ids.
         """
-        new = min(self.trajectory.new_in(context), self.trajectory.new_in(context, at_most), key=len)
+        new = self.trajectory.new_in(context)
+        if at_most is not None:
+            new = min(new, self.trajectory.new_in(context, at_most), key=len)
         if (room := min(self._room_after(new), self.limits.row_tokens - len(context))) < 1:
             raise self._reached("length")
         length = int(min(room, len(generation.token_ids if trained is None else trained)))

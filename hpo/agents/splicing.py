@@ -73,7 +73,7 @@ class Splicer:
         assert episode.renderer is not None
         self._episode, self._renderer, self._tools = episode, episode.renderer, tools
         self._syntax, self._eos = episode.renderer.syntax, episode.tokenizer.eos_token or ""
-        self._turn_ends = (*self._syntax.stop_tokens, *self._syntax.history_ends)
+        self._turn_ends = self._syntax.turn_ends
         self._opening = self._renderer.render(episode.prompt.messages, episode.prompt.tools)
         self._encoded: dict[tuple[str, str], np.ndarray] = {}  # Each rewritten context repeats earlier observations.
 

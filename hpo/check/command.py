@@ -30,6 +30,7 @@ from hpo.config.saving import argument_without_secrets, arguments_without_secret
 from hpo.errors import HpoError, WorkerError, printable
 from hpo.families.model_config import local_model_config
 from hpo.plan.passes import resolve_passes
+from hpo.subprocesses import end_of
 from hpo.trainer.main_ppo import as_command
 from hpo.trainer.placement import placed
 
@@ -87,8 +88,7 @@ def _run(trial: Trial, only: list[str] | None, seconds: float | None) -> Iterato
             for result in _results(replace(check, seconds=seconds or check.seconds), trial, failed, log):
                 logger.info(result)
                 results.append(result)
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-            output = log.read().decode(errors="replace")
+            output = end_of(log, _LOG_BYTES)
         entry = {
             "name": check.name,
             "seconds": round(time.monotonic() - start, 1),

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from hpo.data.message_parts import Message
 from hpo.syntax import Syntax, ToolCall
 from hpo.syntax.syntax import as_json
 
-Message = dict[str, Any]
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL = ToolCall("probe", {"place": "Probed value"})
 _PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "A place."}}}
 _TOOLS = [{"type": "function", "function": {"name": _CALL.name, "description": "Probe.", "parameters": _PARAMETERS}}]
@@ -43,7 +43,7 @@ class TemplateFields:
         plain, calling = {"content": "Yes."}, {"content": "", "tool_calls": [call_field(_CALL, "call00000")]}
         keys = (
             key
-            for key in _REASONING_KEYS
+            for key in REASONING_KEYS
             if "Probed thought"
             in shown(calling | {key: "Probed thought"}) + shown(plain | {key: "Probed thought"}, False)
         )
@@ -63,9 +63,6 @@ class TemplateFields:
 def _holds_the_call(syntax: Syntax, text: str) -> bool:
     """Return whether some part of the text reads as the call. Where the template starts the reply is not known."""
     value = text.find("Probed value")
-    ends = [
-        len(text),
-        *(text.find(token, value) for token in (*syntax.stop_tokens, *syntax.history_ends, "Probed result")),
-    ]
+    ends = [len(text), *(text.find(token, value) for token in (*syntax.turn_ends, "Probed result"))]
     pieces = (text[start:end] for start in range(value, -1, -1) for end in ends if end > value)
     return any(syntax.parse(piece, _TOOLS).valid_calls == [_CALL] for piece in pieces)

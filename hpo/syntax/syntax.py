@@ -68,6 +68,10 @@ class Syntax(ABC):
         """Return the call as the model would write it."""
 
     @property
+    def turn_ends(self) -> tuple[str, ...]:
+        return (*self.stop_tokens, *self.history_ends)
+
+    @property
     def example(self) -> str:
         return self.write(ToolCall("NAME", {"KEY": "VALUE"}))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from hpo.agents.http.request import ApiError, ImageUrl
 
-_KIND_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "true or false", list: "a list"}
+_KIND_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "a list"}
 
 
 class Fields:

@@ -40,7 +40,7 @@ class ChatTokens:
         before, found, _ = marked.partition(_MARK)
         tokenizer, syntax = self._episode.tokenizer, self._renderer.syntax
         ending = decode(tokenizer, [last_id]) if last_id in self._episode.params.stop_token_ids else ""
-        tokens = filter(None, (ending, tokenizer.eos_token, *syntax.stop_tokens, *syntax.history_ends))
+        tokens = filter(None, (ending, tokenizer.eos_token, *syntax.turn_ends))
         end, text = max(map(before.rfind, tokens), default=-1), await self._text(messages, tools, None)
         if not found or end < 0 or not text.startswith(before[:end]):
             raise ValueError("The chat template does not show these messages after an end token.")

@@ -14,9 +14,9 @@ from hpo.agents.trajectory import Trajectory
 from hpo.agents.verl.agent_loop import AgentLoopBase, AgentLoopOutput, DictConfigWrap, ToolListWrap
 from hpo.agents.verl.server_manager import Sampling, ServerManager, samples_in
 from hpo.config.schema import Config
+from hpo.data.rendering import PromptRenderer
 from hpo.engines.engine import Generation
 from hpo.sandbox import Sandbox
-from hpo.syntax import syntax_name
 from hpo.tools.loading import load_tools
 
 logger = logging.getLogger(__name__)
@@ -33,8 +33,7 @@ class LoopAgent(Agent):
         rollout: Any = self._config.actor_rollout_ref.rollout
         data = config.data
         rollout.prompt_length, rollout.response_length = data.max_prompt_length, data.max_response_length
-        template = data.apply_chat_template_kwargs.get("chat_template") or tokenizer.chat_template
-        rollout.multi_turn.format = syntax_name(template, rollout.multi_turn.format)
+        rollout.multi_turn.format = PromptRenderer(tokenizer, data, tool_format=rollout.multi_turn.format).syntax_name
         if tools := load_tools(rollout.multi_turn, Sandbox(**asdict(config.sandbox))):
             self._kwargs["tools"] = ToolListWrap([*tools.values()])
         if init_class := getattr(self._class, "init_class", None):  # Up to verl 0.6, loops set themselves up in this.
