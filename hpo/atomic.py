@@ -10,12 +10,21 @@ _PARTIAL, _DISCARDED = "partial", "discarded"
 
 
 def write_text(path: Path, text: str) -> None:
+    with write_file(path) as partial:
+        # A lone surrogate cannot be encoded as UTF-8. Its backslash escape is also its JSON escape.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def write_file(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
+    """Yield the file to write. When the block ends, it takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_twin(path, _PARTIAL)
     try:
-        # A lone surrogate cannot be encoded as UTF-8. Its backslash escape is also its JSON escape.
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        yield partial
         sync(partial)
+        if keep_old_as and path.exists():
+            path.replace(keep_old_as)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)  # On a full disk, a leftover partial file would use up the remaining space.

@@ -1,4 +1,4 @@
-"""The `hpo` command, for testing a machine and for working with what a run has written."""
+"""The `hpo` command, for testing a machine, for the jobs around RL, and for what a run has written."""
 
 import argparse
 import logging
@@ -14,13 +14,23 @@ logger = logging.getLogger(__name__)
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if argv is None else list(argv)
-    if arguments[:1] == ["check"]:  # `check` mixes flags and overrides, which an argparse subcommand cannot parse.
+    if arguments[:1] == ["check"]:  # A job mixes flags and overrides, which an argparse subcommand cannot parse.
         from hpo.check.command import main as check
 
         return check(arguments[1:])
+    if arguments[:1] == ["generate"]:
+        from hpo.trainer.main_generation_server import main as generate
+
+        return generate(arguments[1:])
+    if arguments[:1] == ["sft"]:
+        from hpo.trainer.sft_trainer import main as sft
+
+        return sft(arguments[1:])
     parser = argparse.ArgumentParser("hpo", description="To train, run: python -m hpo.trainer.main_ppo key=value ...")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("check", help="test this machine with a job's settings, before a long run")
+    commands.add_parser("sft", help="fine-tune a model on given replies")
+    commands.add_parser("generate", help="write a model's samples and their scores to a file")
     export = commands.add_parser("export", help="write a checkpoint's policy as a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="a global_step_N folder, or a run directory for its latest")
     export.add_argument("out", type=Path, help="a new or empty folder")

@@ -141,5 +141,5 @@ ENGINES = Registry("engine", "hpo.engines", ("sglang", "torch", "vllm"))
 AGENTS = Registry("agent", "hpo.agents", ("single_turn_agent", "tool_agent", "command_agent"))
 SYNTAXES = Registry("tool syntax", "hpo.syntaxes", ())  # Importing hpo.syntax adds the built-in ones.
 
-LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
-KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "k2_capped", "low_var_kl", "k3")
+LOSS_AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm", "token-sum")
+KL_ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "k2_capped", "low_var_kl", "k3", "kl+", "k1+", "low_var_kl+", "k3+")

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from hpo import cli
-from hpo.config.key_reference import key_reference
+from hpo.config.key_reference import manual_page
 from hpo.trainer.main_ppo import main
 from tests.support import episodes
 from tests.support.runs import MODEL, REPOSITORY, read_jsonl, write_jsonl
@@ -143,4 +143,4 @@ def test_the_manuals_links_lead_somewhere():
 
 
 def test_the_manual_lists_the_schemas_keys():
-    assert (REPOSITORY / "docs/configuration.md").read_text().endswith(key_reference() + "\n"), "run: make docs"
+    assert (REPOSITORY / "docs/configuration.md").read_text() == manual_page(), "run: make docs"

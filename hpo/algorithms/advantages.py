@@ -14,6 +14,7 @@ from torch import Tensor
 from hpo.algorithms.discounting import gae_terms, reverse_scan
 from hpo.algorithms.groups import Groups
 from hpo.algorithms.masked import masked_mean, masked_whiten
+from hpo.algorithms.token_baseline import token_baseline_advantages
 from hpo.registry import ADVANTAGE_ESTIMATORS
 
 Estimate = tuple[Tensor, Tensor]
@@ -23,15 +24,18 @@ register_adv_est = ADVANTAGE_ESTIMATORS.register
 
 class AdvantageEstimator(StrEnum):
     GAE = "gae"
+    GDPO = "gdpo"
     GPG = "gpg"
     GRPO = "grpo"
     GRPO_PASSK = "grpo_passk"
     OPO = "opo"
+    OPTIMAL_TOKEN_BASELINE = "optimal_token_baseline"
     REINFORCE_BASELINE = "reinforce_baseline"
     REINFORCE_PLUS_PLUS = "reinforce_plus_plus"
     REINFORCE_PLUS_PLUS_BASELINE = "reinforce_plus_plus_baseline"
     REMAX = "remax"
     RLOO = "rloo"
+    TIR_OPTIMAL_TOKEN_BASELINE = "tir_optimal_token_baseline"
 
 
 def get_adv_estimator_fn(name_or_enum: str) -> Callable[..., Estimate]:
@@ -110,6 +114,63 @@ def compute_grpo_outcome_advantage(
     if norm_adv_by_std_in_grpo:
         advantages = advantages / (groups.std() + epsilon)
     return _on_tokens(advantages, response_mask, token_level_rewards)
+
+
+@register_adv_est(AdvantageEstimator.GDPO)
+@needs_only_totals
+def compute_gdpo_outcome_advantage(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Iterable[Hashable],
+    reward_parts: Tensor,
+    epsilon: float = 1e-6,
+    config: Any = None,
+) -> Estimate:
+    """Give each column of `reward_parts` GRPO's advantage, and whiten their weighted sum (Liu et al., 2026)."""
+    weights = _setting(config, "gdpo_reward_weights", None) or [1.0] * reward_parts.shape[1]
+    parts, names = reward_parts.double().split(1, dim=1), index if isinstance(index, Tensor) else list(index)
+    own = [compute_grpo_outcome_advantage(part, torch.ones_like(part), names, epsilon, None, config) for part in parts]
+    total = torch.cat([advantages for advantages, _ in own], dim=1) @ parts[0].new_tensor(weights)
+    whitened = masked_whiten(total[:, None].expand_as(response_mask), response_mask)
+    advantages = (whitened * response_mask).to(token_level_rewards.dtype)
+    return advantages, advantages
+
+
+@register_adv_est(AdvantageEstimator.OPTIMAL_TOKEN_BASELINE)
+def compute_optimal_token_baseline_advantage(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Iterable[Hashable],
+    old_log_probs: Tensor,
+    sum_pi_squared: Tensor,
+    rollout_is_weights: Tensor | None = None,
+) -> Estimate:
+    """Subtract at each place the group's mean reward to go, weighted by each row's gradient energy so far."""
+    energy = _gradient_energy(old_log_probs, sum_pi_squared, rollout_is_weights)
+    return token_baseline_advantages(token_level_rewards, energy, response_mask.bool(), index)
+
+
+@register_adv_est(AdvantageEstimator.TIR_OPTIMAL_TOKEN_BASELINE)
+def compute_multi_turn_optimal_token_baseline_advantage(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Iterable[Hashable],
+    old_log_probs: Tensor,
+    sum_pi_squared: Tensor,
+    rollout_is_weights: Tensor | None = None,
+) -> Estimate:
+    """Do the same with the rows lined up by their sampled tokens, so that observations take up no places."""
+    order = response_mask.bool().long().argsort(dim=1, descending=True, stable=True)
+    energy = _gradient_energy(old_log_probs, sum_pi_squared, rollout_is_weights)
+    rewards, energy, mask = (each.gather(1, order) for each in (token_level_rewards, energy, response_mask.bool()))
+    advantages, returns = token_baseline_advantages(rewards, energy, mask, index)
+    return advantages.scatter(1, order, advantages), returns.scatter(1, order, returns)
+
+
+def _gradient_energy(log_probs: Tensor, sum_pi_squared: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the squared norm of each log-prob's gradient with respect to the logits."""
+    energy = (1 - 2 * log_probs.double().exp() + sum_pi_squared).clamp(min=0)  # Rounding can take it below 0.
+    return energy if weights is None else energy * weights.square()
 
 
 @register_adv_est(AdvantageEstimator.GRPO_PASSK)

@@ -50,6 +50,8 @@ def token_weights(loss_agg_mode: str, totals: LossTotals) -> Tensor:
             divisor = own * totals.sequences
         case "seq-mean-token-sum-norm":
             divisor = torch.full_like(own, totals.sequences * totals.response_length)
+        case "token-sum":
+            divisor = torch.ones_like(own)
         case _:
             raise ValueError(f"Unknown loss_agg_mode {loss_agg_mode!r}. Known: {', '.join(LOSS_AGGREGATIONS)}")
     return torch.where(divisor > 0, 1 / divisor, 0)

@@ -9,9 +9,16 @@ from hpo.registry import KL_ESTIMATORS
 
 
 def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
-    """Estimate KL(policy, reference) at each sampled token."""
+    """Estimate KL(policy, reference) at each sampled token. With a + after its name, it has k2's unbiased gradient."""
     log_ratio = logprob - ref_logprob
-    match kl_penalty:
+    if not kl_penalty.endswith("+"):
+        return _estimate(log_ratio, kl_penalty)
+    k2 = _estimate(log_ratio, "k2")
+    return _estimate(log_ratio.detach(), kl_penalty.removesuffix("+")) + (k2 - k2.detach())
+
+
+def _estimate(log_ratio: Tensor, name: str) -> Tensor:
+    match name:
         case "kl" | "k1":
             return log_ratio
         case "abs":
@@ -23,7 +30,7 @@ def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
         case "low_var_kl" | "k3":
             inverse = (-log_ratio).clamp(-20, 20)
             return (torch.expm1(inverse) - inverse).clamp(-10, 10)
-    raise ValueError(f"Unknown KL estimator {kl_penalty!r}. Known: {', '.join(KL_ESTIMATORS)}")
+    raise ValueError(f"Unknown KL estimator {name!r}. Known: {', '.join(KL_ESTIMATORS)}")
 
 
 class FixedKLController:

@@ -186,6 +186,63 @@ def compute_policy_loss_kl_cov(
     return loss, _metrics(log_ratio, response_mask)
 
 
+@register_policy_loss("dppo_tv")
+def compute_policy_loss_dppo_tv(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """Hold back the tokens whose probability has moved too far along with their advantage (Qi et al., 2026)."""
+    change, (low, high) = log_prob.detach().exp() - old_log_prob.exp(), _clip_widths(config)
+    is_free = torch.where(advantages > 0, change <= high, change >= -low)
+    losses, metrics = _masked_reinforce(old_log_prob, log_prob, advantages, response_mask, is_free, config)
+    return _aggregate(losses, rollout_is_weights, response_mask, loss_agg_mode, totals), metrics
+
+
+@register_policy_loss("dppo_kl")
+def compute_policy_loss_dppo_kl(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """Do as `dppo_tv`, but measure the move by the KL between the two chances of this token against all others."""
+    old, new, (low, high) = old_log_prob.double().exp(), log_prob.detach().double().exp(), _clip_widths(config)
+    kl = old * (old_log_prob - log_prob.detach()) + (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
+    is_free = torch.where(advantages > 0, (kl <= high) | (new <= old), (kl <= low) | (new >= old))
+    losses, metrics = _masked_reinforce(old_log_prob, log_prob, advantages, response_mask, is_free, config)
+    return _aggregate(losses, rollout_is_weights, response_mask, loss_agg_mode, totals), metrics
+
+
+@register_policy_loss("dro")
+def compute_policy_loss_dro(
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+    totals: LossTotals | None = None,
+) -> LossAndMetrics:
+    """Compute the plain policy-gradient loss, plus a penalty on the squared log-ratio in place of a clip."""
+    if not (beta := config.policy_loss.dro_beta) or beta < 0:
+        raise ValueError(f"policy_loss.dro_beta must be above 0, not {beta}")
+    log_ratio = log_prob - old_log_prob
+    losses = -advantages * log_prob + 0.5 * beta * log_ratio.square()
+    loss = _aggregate(losses, rollout_is_weights, response_mask, loss_agg_mode, totals)
+    return loss, _metrics(log_ratio, response_mask)
+
+
 def compute_value_loss(
     vpreds: Tensor,
     returns: Tensor,
@@ -221,6 +278,15 @@ def _clipped_objective(ratio: Tensor, advantages: Tensor, config: Any) -> tuple[
     """Return the larger of the plain and the clipped loss at each token, and a mask of where the clipped one wins."""
     plain, clipped = -advantages * ratio, -advantages * _clip(ratio, config)
     return torch.maximum(plain, clipped), clipped > plain
+
+
+def _masked_reinforce(
+    old_log_prob: Tensor, log_prob: Tensor, advantages: Tensor, mask: Tensor, is_free: Tensor, config: Any
+) -> tuple[Tensor, dict[str, float]]:
+    """Return DPPO's token losses and metrics: REINFORCE, weighted by the capped ratio, and 0 where not `is_free`."""
+    log_ratio, cap = _log_ratio(log_prob, old_log_prob).detach(), getattr(config, "clip_ratio_c", 3.0)
+    losses = -advantages * log_ratio.exp().clamp(max=cap) * log_prob * is_free
+    return losses, _metrics(log_ratio, mask, ~is_free, is_free & (log_ratio.exp() > cap))
 
 
 def _aggregate(losses: Tensor, weights: Tensor | None, mask: Tensor, mode: str, totals: LossTotals | None) -> Tensor:

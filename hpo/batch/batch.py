@@ -44,6 +44,7 @@ class Batch(DataProto):
     episode_tokens = Column("episode_tokens")  # The number of trained tokens in all of its episode's rows.
     observed_before = Column("observed_before")  # The number of tokens observed since its episode's previous row.
     reward_baseline = Column("reward_baseline")  # The score of its group's greedy episode, or 0.
+    distillation_teacher = Column("distillation_teacher")  # The number of its teacher, under distillation.
     # For each row under router replay, its `RowExperts`: the engine's (R3), or those of the old log-probs' pass (R2).
     experts = Column("experts")
     # For each row, the pictures that its ids show. The column exists only if a row has any.
@@ -63,6 +64,11 @@ class Batch(DataProto):
     ref_log_prob = Column("ref_log_prob")
     values = Column("values")
     rm_scores = Column("rm_scores")
+    sum_pi_squared = Column("sum_pi_squared")  # The sum of all the squared probabilities, under the old weights.
+    distillation_log_probs = Column("distillation_log_probs")  # Its teacher's log-prob.
+    distillation_top_ids = Column("distillation_top_ids")  # The teacher's k likeliest tokens in its place,
+    distillation_top_log_probs = Column("distillation_top_log_probs")  # and their log-probs.
+    distillation_loss = Column("distillation_loss")
     # For each token, from the learner.
     token_level_rewards = Column("token_level_rewards")  # The score after any KL penalty.
     advantages = Column("advantages")
@@ -74,6 +80,11 @@ class Batch(DataProto):
     def of(cls, data: DataProto) -> "Batch":
         """Return the same columns as a `Batch`. Nothing is copied, so a column added to one appears in both."""
         return data if isinstance(data, Batch) else cls(data.batch, data.non_tensor_batch, data.meta_info)
+
+    @classmethod
+    def teacher_columns(cls, top_k: bool) -> tuple[str, ...]:
+        """Return the columns that a teacher adds for a loss over its top k tokens, or for one at the sampled token."""
+        return (cls.distillation_top_ids, cls.distillation_top_log_probs) if top_k else (cls.distillation_log_probs,)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__ and name not in COLUMN_NAMES:

@@ -1,6 +1,7 @@
 """Turning scored groups into the rows of a batch."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ from hpo.agents.trajectory import Row
 from hpo.batch.batch import COLUMN_NAMES, Batch
 from hpo.batch.experts import share_in_batch
 from hpo.batch.groups import Group, Sample
+from hpo.config.distillation_schema import DistillationConfig
 from hpo.config.schema import Config
-from hpo.errors import HpoError, as_config_error
+from hpo.errors import HpoError, RewardError, as_config_error
 from hpo.images.token_ids import pictures_in
 from hpo.plan.roles import roles_of
 from hpo.protocol import object_column
 from hpo.registry import COLUMNS
+
+EpisodeColumns = Mapping[str, Callable[[Sample], float]]
 
 
 def registered_columns(config: Config) -> list[str]:
@@ -28,7 +32,45 @@ def registered_columns(config: Config) -> list[str]:
     return names
 
 
-def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) -> Batch:
+def run_columns(config: Config) -> EpisodeColumns:
+    """Return the numbers that the configured parts need of each episode, by column."""
+    columns = dict(teacher_column(config.distillation)) if config.distillation.enabled else {}
+    if config.learns_from_rewards and config.algorithm.traits.needs_reward_parts:
+        columns |= {reward_part_column(name): partial(_reward_part, name) for name in config.algorithm.gdpo_reward_keys}
+    return columns
+
+
+def teacher_column(settings: DistillationConfig) -> EpisodeColumns:
+    return {Batch.distillation_teacher: lambda sample: teacher_number(settings, sample.prompt.fields)}
+
+
+def teacher_number(settings: DistillationConfig, fields: Mapping[str, Any]) -> int:
+    """Return the place of a row's teacher among the teachers, or -1 if it has none."""
+    keys = [str(teacher.key) for teacher in settings.teachers.values()]
+    if len(keys) == 1:
+        return 0
+    value = str(fields.get(settings.teacher_key))
+    return keys.index(value) if value in keys else -1
+
+
+def reward_part_column(name: str) -> str:
+    return f"reward/{name}"
+
+
+def _reward_part(name: str, sample: Sample) -> float:
+    if sample.has_error_score:  # It has no extras, only the score of `reward_model.on_error`.
+        return sample.score
+    if not isinstance(value := sample.extras.get(name), int | float) or not np.isfinite(value):
+        raise RewardError(
+            f"{sample.prompt.place}: algorithm.gdpo_reward_keys names {name}, which must be a finite number in the "
+            f"reward's result, and is {value!r:.60}. The result has: {', '.join(sample.extras) or 'only a score'}."
+        )
+    return float(value)
+
+
+def build_batch(
+    groups: Sequence[Group], extra_columns: Collection[str] = (), episode_columns: EpisodeColumns | None = None
+) -> Batch:
     """Return the rows of the groups' usable episodes. `extra_columns` name functions under `register_column`."""
     episodes = [(group, sample) for group in groups for sample in group.usable]
     has_temperatures = any(turn.temperature for _, sample in episodes for turn in sample.trajectory.turns)
@@ -42,6 +84,7 @@ def build_batch(groups: Sequence[Group], extra_columns: Collection[str] = ()) ->
             Batch.episode: number,
             Batch.episode_tokens: sum(int(row.trained.sum()) for row in sample.trajectory.rows),
             Batch.reward_baseline: group.baseline.score if group.baseline else 0.0,
+            **{name: compute(sample) for name, compute in (episode_columns or {}).items()},
         }
         own = [row | of_episode for row in _rows(sample, has_temperatures, has_experts, extra_columns)]
         rows += [row | more for row, more in zip(own, sample.computed, strict=True)] if sample.computed else own

@@ -1,7 +1,7 @@
 """A prompt's episodes, with their rewards."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -27,6 +27,8 @@ class Sample:
     # Columns of the batch that a filter has had computed already: a dictionary for each row that has a response.
     computed: list[dict[str, np.ndarray]] = field(default_factory=list)
     has_error_score: bool = False
+    is_unscored: bool = False  # Whether the job has no reward for it. Its `token_scores` are then 0, and never shown.
+    chat: Sequence[dict[str, Any]] = ()  # Its last turn's messages, in a job that writes them out.
 
     @property
     def score(self) -> float:
@@ -36,6 +38,13 @@ class Sample:
     @property
     def is_dropped(self) -> bool:
         return self.error is not None and not self.has_error_score
+
+    @property
+    def shown_score(self) -> float | None:
+        return None if self.is_dropped or self.is_unscored else self.score
+
+    def leave_unscored(self) -> None:
+        self.token_scores, self.is_unscored = np.zeros(len(self.trajectory.response_ids), np.float32), True
 
     def add_extras(self, extras: Mapping[str, Any]) -> None:
         """Add the extras as plain Python values. A name that the agent has already logged keeps its value."""

@@ -42,6 +42,9 @@ def settings_of(config: Config) -> dict[str, str]:
 def check_settings(folder: Path, state: TrainerState, config: Config) -> list[str]:
     """Return the settings that changed since the checkpoint. Raise if they rule out resuming automatically."""
     now, then = settings_of(config), _saved_settings(state)
+    # SFT has keys that RL lacks. A checkpoint without any settings is from before there was SFT.
+    if config.trainer.resume_mode == "auto" and ("data.max_length" in then) != (config.kind == "sft"):
+        raise CheckpointError(f"{folder} is of {'an RL' if config.kind == 'sft' else 'an SFT'} run. {_WAYS_OUT}")
     changes = {key: f"{key} ({then[key]} → {now[key]})" for key in now if then.get(key, now[key]) != now[key]}
     if config.trainer.resume_mode == "auto" and (refused := [changes[key] for key in _IDENTITY if key in changes]):
         raise CheckpointError(f"{folder} is of a run with another {' and '.join(refused)}. {_WAYS_OUT}")
@@ -54,7 +57,7 @@ def validation_changes(state: TrainerState, config: Config, has_curve: bool) -> 
     if not has_curve and then.get("data.val_files") == "[]":  # No earlier validation exists to compare with.
         then = then | {"data.val_files": now["data.val_files"]}
     # A key that did not exist when the checkpoint was written counts as having its default value.
-    then = settings_of(Config()) | then
+    then = settings_of(type(config)()) | then
     return [
         name
         for name in sorted({*now, *then})

@@ -21,7 +21,7 @@ class Resume:
 
 
 def find_resume(config: Config, checkpoints: Checkpoints, find_damage: FindDamage = first_damage) -> Resume | None:
-    parts = ["model"] if config.trainer.val_only else ["model", "optimizer"]
+    parts = ["model", "optimizer"] if config.trains else ["model"]
     folder, open_whole = None, partial(_open, parts=parts, find_damage=find_damage)
     try:
         folder = checkpoints.to_resume()

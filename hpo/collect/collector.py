@@ -14,15 +14,13 @@ only while the engine is not suspended for training.
 """
 
 import asyncio
-import json
 import math
 import time
-import zlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from hpo.batch.groups import Group, Sample
 from hpo.collect.group_filters import GroupFilter
@@ -50,6 +48,21 @@ class Collected:
     epoch: int = 0
     error_rate: float = 0.0
     reward_seconds: float = 0.0  # The time spent waiting for rewards after generation had ended.
+
+
+class EpisodeSource(Protocol):
+    """What the loop and its checkpoints need of a collector."""
+
+    def collect(self, later_steps: float = ...) -> Collected | None: ...
+
+    def metrics(self, step: Collected) -> dict[str, float]: ...
+
+    @property
+    def data_checksum(self) -> int: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Collector:
@@ -190,11 +203,7 @@ class Collector:
 
     @cached_property
     def data_checksum(self) -> int:
-        """A checksum of the rows in their order, which is the same whatever kind of file they came from."""
-        checksum, encode = 0, json.JSONEncoder(sort_keys=True, skipkeys=True, default=repr).encode
-        for record in self._dataset.records:
-            checksum = zlib.crc32(encode(record.fields).encode(), checksum)
-        return checksum
+        return self._dataset.checksum()
 
     def state_dict(self) -> dict[str, Any]:
         in_flight = [*(draw for draw, _ in self._started), *self._to_restart]

@@ -134,7 +134,7 @@ def _numbers(values: list[Any], metric: str | None, key: str) -> list[float]:
 @register_group_filter("filter_groups")
 def _filter_groups(config: Config, final_rewards: FinalRewards) -> GroupFilter:
     settings = config.algorithm.filter_groups
-    after_kl = settings.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward
+    after_kl = settings.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward and config.needs_reference
     source = (settings.metric, final_rewards if after_kl else None)
     return MeanInRange(settings.reward_range, *source) if settings.reward_range else VariedGroups(*source)
 

@@ -66,6 +66,7 @@ class Rollout:
         self._config = rollout = config.actor_rollout_ref.rollout
         self._endpoint = Endpoint(rollout.agent.endpoint, config.actor_rollout_ref.model.path or "hpo", self._loop)
         self._shares_devices = not config.engine_has_own_pool
+        self._keeps_chats = config.kind == "generate"
         self._samples_may_pause = config.async_training.partial_rollout
         self._generating: set[asyncio.Future[Any]] = set()
         self._places = Places(rollout.agent.max_concurrency or _default_concurrency(config))
@@ -133,6 +134,8 @@ class Rollout:
         played = await play(agent, episode, self._config.agent.timeout)
         sample = Sample(episode.group, episode.prompt, played.trajectory, error=played.error)
         sample.failed_part = "agent" if played.error else "reward"
+        if self._keeps_chats:
+            sample.chat = played.trajectory.info.get("messages") or episode.chat_log.shown
         sample.add_extras(played.trajectory.extras)
         return sample
 

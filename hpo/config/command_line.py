@@ -5,8 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hpo.config.dialect import BASE_CONFIG
 from hpo.config.key_reference import key_reference
-from hpo.config.loading import BASE_CONFIG, load_config
+from hpo.config.loading import load_config
 from hpo.config.schema import Config
 
 
@@ -17,9 +18,15 @@ def parse_command_line(
     return load_config(options.overrides, options.config_name, options.config_path, defaults)
 
 
-def read_arguments(argv: Sequence[str] | None, default_config: str, presets: str, keys: str) -> argparse.Namespace:
+def read_arguments(
+    argv: Sequence[str] | None,
+    default_config: str,
+    presets: str,
+    keys: str,
+    description: str = "Train a language model with reinforcement learning.",
+) -> argparse.Namespace:
     """Parse `argv` into `overrides`, `config_name` and `config_path`. `presets` and `keys` are shown by --help."""
-    parser = job_parser("Train a language model with reinforcement learning.", default_config, presets)
+    parser = job_parser(description, default_config, presets)
     parser.epilog = keys
     return parser.parse_intermixed_args(sys.argv[1:] if argv is None else list(argv))
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from hpo.config.keys import KeyInfo, walk
 from hpo.config.schema import Config
+from hpo.config.sft_dialect import OLD_SPELLINGS, SFTDialect
 from hpo.config.verl_aliases import ALIASES, REFUSED, REFUSED_VALUES, VALUE_ALIASES
 
 _GROUPED = "actor_rollout_ref"
+_KEY_COLUMNS = ("Key", "Default", "Meaning")
 
 
 def key_reference() -> str:
@@ -18,14 +20,30 @@ def key_reference() -> str:
     keys = sorted(walk(Config()), key=lambda entry: not _group(entry[0]))
     tables = []
     for group, entries in groupby(keys, key=lambda entry: _group(entry[0])):
-        rows = [
-            f"| `{name.removeprefix(f'{group}.')}` | `{_as_typed(default)}` | {_meaning(info)} |"
-            for name, default, info in entries
-        ]
-        tables.append(_table(group or "Top level", ("Key", "Default", "Meaning"), rows))
+        rows = (_key_row(name.removeprefix(f"{group}."), default, info) for name, default, info in entries)
+        tables.append(_table(group or "Top level", _KEY_COLUMNS, rows))
     tables.append(_table("Other spellings", ("Spelling", "Key"), _spelling_rows()))
     tables.append(_table("Refused", ("Keys", "Accepted as", "Reason"), _refusal_rows()))
     return "\n\n".join(tables)
+
+
+def sft_key_reference(whole: bool = True) -> str:
+    """Return SFT's keys as Markdown. Unless `whole`, those that are just as in an RL job are left out."""
+    dialect, of_rl = SFTDialect(), {name: (default, info) for name, default, info in walk(Config())}
+    keys = [entry for entry in walk(dialect.schema()) if dialect.takes(entry[0])]
+    shown = (entry for entry in keys if whole or of_rl.get(entry[0]) != entry[1:])
+    rows = [_key_row(dialect.respelt(name), default, info) for name, default, info in shown]
+    spellings = (f"| `{old}` | `{new}` |" for old, new in OLD_SPELLINGS.items())
+    return f"{_table('SFT', _KEY_COLUMNS, rows)}\n\n{_table('Older spellings in SFT', ('Spelling', 'Key'), spellings)}"
+
+
+def manual_page() -> str:
+    parts = ("# Configuration", "Written from the schema by `make docs`.", key_reference(), sft_key_reference(False))
+    return "\n\n".join(parts) + "\n"
+
+
+def _key_row(name: str, default: Any, info: KeyInfo) -> str:
+    return f"| `{name}` | `{_as_typed(default)}` | {_meaning(info)} |"
 
 
 def _table(title: str, columns: tuple[str, ...], rows: Iterable[str]) -> str:
@@ -69,4 +87,4 @@ def _meaning(info: KeyInfo) -> str:
 
 
 if __name__ == "__main__":
-    sys.stdout.write(f"# Configuration\n\nWritten from the schema by `make docs`.\n\n{key_reference()}\n")
+    sys.stdout.write(manual_page())

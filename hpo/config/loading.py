@@ -19,16 +19,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hpo.config import verl_aliases
 from hpo.config.composing import compose_tree, read_presets
+from hpo.config.dialect import BASE_CONFIG, Dialect
 from hpo.config.keys import is_under, walk
 from hpo.config.saving import argument_without_secrets
 from hpo.config.schema import Config
 from hpo.config.validation import validate
 from hpo.errors import ConfigError, did_you_mean
 
-BASE_CONFIG = "ppo_trainer"
 _PRESETS = Path(__file__).with_name("presets")
-_DEFAULTS = {name: value for name, value, _ in walk(Config())}
-_FREE_FORM = [name for name, value in _DEFAULTS.items() if isinstance(value, dict)]
+_RL = Dialect()
 _FILE_LISTS = ("data.train_files", "data.val_files", "plugins", "actor_rollout_ref.rollout.multi_turn.tools")
 # Nothing is lost if one of these is empty, and scripts leave them so.
 _MAY_BE_EMPTY = {"data.image_key", "trainer.resume_from_path"} | {
@@ -48,22 +47,26 @@ def load_config(
     config_name: str = BASE_CONFIG,
     config_path: str | Path | None = None,
     defaults: Mapping[str, Any] | None = None,
+    dialect: Dialect = _RL,
 ) -> Config:
     """Compose `config_name`, a preset or a YAML file in `config_path`, with `key=value` overrides, and check it.
 
     `defaults`, by dotted key, are a recipe's. They change `ppo_trainer`, and so whatever extends it.
     """
-    rewritten, overridden = _rewrite(overrides)
-    base = OmegaConf.create(asdict(Config()))
+    rewritten, overridden = _rewrite(overrides, dialect)
+    base = OmegaConf.create(asdict(dialect.schema()))
     for name, value in (defaults or {}).items():
         OmegaConf.update(base, name, value)
-    composed = compose_tree(rewritten, config_name, config_path, {BASE_CONFIG: base, **read_presets(_PRESETS)})
-    config = _apply_schema(_canonical_values(composed, overridden))
+    presets = dict.fromkeys(dialect.base_names, base) | (
+        read_presets(_PRESETS) if BASE_CONFIG in dialect.base_names else {}
+    )
+    composed = compose_tree(rewritten, config_name, config_path, presets)
+    config = _apply_schema(dialect.adjusted(_canonical_values(composed, overridden, dialect)), dialect)
     validate(config)
     return config
 
 
-def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
+def _rewrite(overrides: Sequence[str], dialect: Dialect) -> tuple[list[str], set[str]]:
     """Return each override as Hydra's `++canonical.name=value`, and the names that the command line set."""
     rewritten, given = [], dict[str, tuple[str, Any]]()
     for text in overrides:
@@ -76,7 +79,11 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
         except HydraException as error:
             reason, shown = str(error).splitlines()[0], argument_without_secrets(text)
             raise ConfigError(f"Cannot read {shown!r} as key=value: {reason}. Quote special characters.") from None
-        spelt, name = override.key_or_group, verl_aliases.canonical(override.key_or_group)
+        spelt, name = override.key_or_group, dialect.canonical(override.key_or_group)
+        if (backend := dict(dialect.backends).get(spelt)) and isinstance(override.value(), str):
+            if override.value() != backend:
+                raise ConfigError(f"{text} is not supported: hpo trains with FSDP2, which is {spelt}={backend}.")
+            continue
         if override.is_sweep_override():
             raise ConfigError(f"{spelt} has several values. Write a list as [a,b], or quote the text.")
         if override.is_delete():
@@ -90,29 +97,29 @@ def _rewrite(overrides: Sequence[str]) -> tuple[list[str], set[str]]:
     return rewritten, set(given)
 
 
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(tree: dict[str, Any], dialect: Dialect, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for part, value in tree.items():
         name = f"{prefix}{part}"
-        if isinstance(value, dict) and verl_aliases.canonical(name) not in _DEFAULTS:
-            yield from _leaves(value, f"{name}.")
+        if isinstance(value, dict) and dialect.canonical(name) not in dialect.defaults:
+            yield from _leaves(value, dialect, f"{name}.")
         elif isinstance(value, dict) and (aliased := [key for key in value if f"{name}.{key}" in verl_aliases.ALIASES]):
             yield name, {key: item for key, item in value.items() if key not in aliased}
-            yield from _leaves({key: value[key] for key in aliased}, f"{name}.")
+            yield from _leaves({key: value[key] for key in aliased}, dialect, f"{name}.")
         else:
             yield name, value
 
 
-def _canonical_values(tree: dict[str, Any], overridden: set[str]) -> dict[str, Any]:
+def _canonical_values(tree: dict[str, Any], overridden: set[str], dialect: Dialect) -> dict[str, Any]:
     """Return the values by canonical name. A YAML file's alias beats the default, and the command line beats both."""
-    leaves = dict(_leaves(tree))
-    values = {name: value for name, value in leaves.items() if name in _DEFAULTS}
+    leaves, defaults = dict(_leaves(tree, dialect)), dialect.defaults
+    values = {name: value for name, value in leaves.items() if name in defaults}
     unknown = []
     for spelt in leaves.keys() - values.keys():
-        name, value = verl_aliases.canonical(spelt), leaves[spelt]
-        if name not in _DEFAULTS:
+        name, value = dialect.canonical(spelt), leaves[spelt]
+        if name not in defaults:
             is_harmless = (refusal := verl_aliases.refusal(name)) and value in refusal.harmless
-            unknown += [] if is_harmless else [_describe_unknown(name)]
-        elif name in _FREE_FORM and isinstance(value, dict):
+            unknown += [] if is_harmless else [_describe_unknown(name, dialect)]
+        elif isinstance(defaults[name], dict) and isinstance(value, dict):
             values[name] = value | (values.get(name) or {})
         elif name not in overridden:
             values[name] = value
@@ -121,21 +128,22 @@ def _canonical_values(tree: dict[str, Any], overridden: set[str]) -> dict[str, A
     return {name: verl_aliases.canonical_value(name, value) for name, value in values.items()}
 
 
-def _describe_unknown(name: str) -> str:
+def _describe_unknown(name: str, dialect: Dialect) -> str:
     if refusal := verl_aliases.refusal(name):
         return f"{name} is not supported: {refusal.reason}."
-    if inside := [known for known in _DEFAULTS if is_under(known, name)]:
+    name, keys = dialect.respelt(name), [*map(dialect.respelt, filter(dialect.takes, dialect.defaults))]
+    if inside := [known for known in keys if is_under(known, name)]:
         return f"{name} is a group of keys, such as {inside[0]}, and takes no value of its own."
     # A right name in the wrong place is nearer than a similar name anywhere.
-    same_ending = [known for known in _DEFAULTS if known.endswith(f".{name.rpartition('.')[2]}")]
+    same_ending = [known for known in keys if known.endswith(f".{name.rpartition('.')[2]}")]
     hint = did_you_mean(name, same_ending) or (f" Did you mean {same_ending[0]}?" if same_ending else "")
-    return f"Unknown key {name}.{hint or did_you_mean(name, _DEFAULTS)}"
+    return f"Unknown key {name}.{hint or did_you_mean(name, keys)}"
 
 
-def _apply_schema(values: dict[str, Any]) -> Config:
-    typed = OmegaConf.structured(Config)
+def _apply_schema(values: dict[str, Any], dialect: Dialect) -> Config:
+    typed = OmegaConf.structured(dialect.schema)
     for name, value in values.items():
-        default = _DEFAULTS[name]
+        default = dialect.defaults[name]
         if type(value) is type(default) and value == default:
             continue
         _refuse_empty(name, value, default)

@@ -6,11 +6,13 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+from hpo.config.generation_schema import GenerationConfig
 from hpo.config.keys import walk
 from hpo.config.redaction import MASK, as_typed, is_secret, redact, redact_text
 from hpo.config.schema import Config
+from hpo.config.sft_schema import SFTConfig
 
-_KEYS = {name for name, _, _ in walk(Config())}
+_KEYS = {name for schema in (SFTConfig, GenerationConfig) for name, _, _ in walk(schema())}
 _GROUPS = {name[: dot.start()] for name in _KEYS for dot in re.finditer(r"\.", name)}
 
 

@@ -1,10 +1,11 @@
 """Every configuration key, under verl's names. The keys of models and engines are in `worker_schema.py`."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Literal, Self
 
 from hpo.config.agent_schema import SandboxConfig
 from hpo.config.correction import RolloutCorrectionConfig
+from hpo.config.distillation_schema import DistillationConfig
 from hpo.config.keys import Section, hint, key, off, section
 from hpo.config.worker_schema import (
     DTYPES,
@@ -17,6 +18,8 @@ from hpo.config.worker_schema import (
 )
 from hpo.registry import ADVANTAGE_ESTIMATORS, KL_ESTIMATORS
 from hpo.traits import EstimatorTraits
+
+JobKind = Literal["rl", "sft", "generate"]
 
 
 @dataclass
@@ -70,6 +73,12 @@ class FilterGroupsConfig(Section):
 
 
 @dataclass
+class PFPPOConfig(Section):
+    reweight_method: str = key("pow", "How a score becomes a weight", choices=("pow", "max_min", "max_random"))
+    weight_pow: float = key(2.0, "pow weighs an episode by its absolute score to this power", at_least=0)
+
+
+@dataclass
 class AlgorithmConfig(Section):
     adv_estimator: str = key("gae", "A registered advantage estimator. Of the built-in ones, only gae trains a critic")
     gamma: float = key(1.0, "The discount a token", at_least=0, at_most=1)
@@ -83,6 +92,10 @@ class AlgorithmConfig(Section):
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
     group_filters: list[str] = key([], "Registered group filters of your own, which groups must pass too")
+    gdpo_reward_keys: list[str] = key([], "The extras of the reward that each get an advantage under gdpo")
+    gdpo_reward_weights: list[float] = key([], "The weights of those advantages. Without any, each is 1")
+    use_pf_ppo: bool = key(False, "Before the update, draw the batch's episodes again, weighted by their scores")
+    pf_ppo: PFPPOConfig = section(PFPPOConfig)
 
     @property
     def traits(self) -> EstimatorTraits:
@@ -187,6 +200,8 @@ class RayConfig(Section):
 
 @dataclass
 class Config(Section):
+    kind: ClassVar[JobKind] = "rl"
+
     data: DataConfig = section(DataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
     critic: CriticConfig = section(CriticConfig)
@@ -198,22 +213,40 @@ class Config(Section):
     plugins: list[str] = key([], ".py files or modules that every process imports, for their @register calls")
     ray_kwargs: RayConfig = section(RayConfig)
     sandbox: SandboxConfig = section(SandboxConfig)
+    distillation: DistillationConfig = section(DistillationConfig)
 
-    def showing_images(self) -> "Config":
+    def showing_images(self) -> Self:
         """Return the configuration for data that has images. Only `model.vision=false` keeps them from the model."""
         roles = self.actor_rollout_ref
         model = replace(roles.model, vision=roles.model.vision is not False)
         return replace(self, actor_rollout_ref=replace(roles, model=model))
 
     @property
+    def trains(self) -> bool:
+        return self.kind != "generate" and not self.trainer.val_only
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """Return whether there are advantages and a policy loss. SFT has none, and distillation may do without."""
+        distillation = self.distillation
+        return self.kind == "rl" and (distillation.distillation_loss.use_task_rewards or not distillation.enabled)
+
+    @property
+    def has_ratio(self) -> bool:
+        """Return whether a term of the actor's loss compares the policy with the one that sampled."""
+        of_rewards = self.learns_from_rewards and self.actor_rollout_ref.actor.policy_loss.traits.has_ratio
+        return of_rewards or (self.distillation.enabled and self.distillation.distillation_loss.use_policy_gradient)
+
+    @property
     def declared_columns(self) -> tuple[str, ...]:
         """Return the batch columns that the advantage estimator and the policy loss have asked for."""
-        return self.algorithm.traits.columns + self.actor_rollout_ref.actor.policy_loss.traits.columns
+        declared = self.algorithm.traits.columns + self.actor_rollout_ref.actor.policy_loss.traits.columns
+        return declared if self.learns_from_rewards else ()
 
     @property
     def needs_reference(self) -> bool:
         has_kl_term = self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
-        return has_kl_term or "ref_log_prob" in self.declared_columns
+        return (has_kl_term and self.learns_from_rewards) or "ref_log_prob" in self.declared_columns
 
     @property
     def needs_reference_model(self) -> bool:
@@ -222,7 +255,7 @@ class Config(Section):
 
     @property
     def needs_critic(self) -> bool:
-        return self.algorithm.traits.needs_critic
+        return self.learns_from_rewards and self.algorithm.traits.needs_critic
 
     @property
     def critic_model(self) -> ModelConfig:
@@ -251,6 +284,10 @@ class Config(Section):
         return min(self.context_length, self.data.max_prompt_length + self.data.max_response_length)
 
     @property
+    def longest_prompt(self) -> int:
+        return self.data.max_prompt_length
+
+    @property
     def validation_is_greedy(self) -> bool:
         sampling = self.actor_rollout_ref.rollout.val_kwargs
         return not sampling.do_sample or sampling.temperature == 0 or sampling.top_k == 1
@@ -271,8 +308,8 @@ class Config(Section):
 
     @property
     def compares_samples(self) -> bool:
-        return self.algorithm.traits.compares_samples
+        return self.learns_from_rewards and self.algorithm.traits.compares_samples
 
     @property
     def needs_greedy_baseline(self) -> bool:
-        return self.algorithm.traits.needs_greedy_baseline
+        return self.learns_from_rewards and self.algorithm.traits.needs_greedy_baseline

@@ -8,8 +8,10 @@ from typing import Any
 from hpo import registry
 from hpo.config.agent_schema import command_words
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, RESERVED_ARGUMENTS, TORCH_ENGINE_NAMES
+from hpo.config.generation_schema import OUTPUT_SUFFIXES, GenerationConfig
 from hpo.config.keys import KeyInfo, Section, value_at, walk
 from hpo.config.schema import Config
+from hpo.config.sft_schema import SFTConfig, is_supervised_key
 from hpo.config.verl_aliases import why_value_is_refused
 from hpo.config.worker_schema import DTYPES
 from hpo.errors import ConfigError, did_you_mean
@@ -29,7 +31,7 @@ _PART_KEYS: dict[str, registry.Registry] = {
 
 def validate(config: Config) -> None:
     """Raise one error that lists everything wrong."""
-    problems = value_problems(config)
+    problems = [*value_problems(config), *_job_problems(config)]
     problems = problems or [*_combination_problems(config), *([] if config.plugins else unknown_parts(config))]
     if problems:
         raise ConfigError("\n".join(problems))
@@ -76,6 +78,20 @@ def _range_problems(name: str, number: float, info: KeyInfo) -> Iterator[str]:
         yield f"{name}={number} must be above {info.above}."
     if info.at_most is not None and number > info.at_most:
         yield f"{name}={number} must be at most {info.at_most}."
+
+
+def _job_problems(config: Config) -> Iterator[str]:
+    if isinstance(config, SFTConfig):
+        defaults = {name: value for name, value, _ in walk(SFTConfig())}
+        for name, value, _ in walk(config):
+            if value != defaults[name] and not is_supervised_key(name):
+                instead = "data.max_length caps a row" if name.endswith("_length") else "nothing is sampled or rewarded"
+                yield f"{name} is not supported in SFT, where {instead}."
+    if isinstance(config, GenerationConfig):
+        if not (config.data.output_path or "").lower().endswith(OUTPUT_SUFFIXES):
+            yield f"data.output_path must name the file to write, which ends in {' or '.join(OUTPUT_SUFFIXES)}."
+        if config.trainer.val_only:
+            yield "trainer.val_only=true is for training. `hpo generate` samples from data.train_files."
 
 
 def _agent_problems(config: Config) -> Iterator[str]:
@@ -125,7 +141,7 @@ def _combination_problems(config: Config) -> Iterator[str]:
                 yield f"{each}={names} is not a valid regex."
     estimator, estimators = config.algorithm.adv_estimator, registry.ADVANTAGE_ESTIMATORS
     traits_are_known = estimator in (*estimators.built_in, *estimators.parts)  # Checked again after plug-ins load.
-    if traits_are_known and config.critic.enable not in (None, config.needs_critic):
+    if traits_are_known and config.learns_from_rewards and config.critic.enable not in (None, config.needs_critic):
         why = "there is a critic with gae, and only with gae"
         if estimator not in estimators.built_in:
             why = f"{estimator} is registered with needs_critic={config.needs_critic}"
@@ -133,7 +149,7 @@ def _combination_problems(config: Config) -> Iterator[str]:
     for name in ("data.train_max_samples", "data.val_max_samples"):
         if value_at(config, name) == 0:
             yield f"{name}=0 would leave no rows. Use -1 for all."
-    if not config.trained_prompts and not trainer.val_only:
+    if not config.trained_prompts and config.trains:
         yield (
             f"actor_rollout_ref.rollout.rollout_filter_ratio={rollout.rollout_filter_ratio} would keep none of a "
             f"step's {data.train_batch_size} groups."
@@ -159,6 +175,8 @@ def _combination_problems(config: Config) -> Iterator[str]:
             "hold: the engine reports its experts with actor_rollout_ref.actor.router_replay.mode=R3, and only then."
         )
     yield from config.algorithm.rollout_correction.problems()
+    yield from config.distillation.problems()
+    yield from _estimator_problems(config)
     yield from _loss_problems(config)
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
@@ -171,11 +189,32 @@ def _is_regex(text: str) -> bool:
         return False
 
 
+def _estimator_problems(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    if not (config.learns_from_rewards and algorithm.traits.needs_reward_parts):
+        return
+    parts, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    if not parts:
+        yield f"{algorithm.adv_estimator} needs algorithm.gdpo_reward_keys: names in the reward function's result."
+    elif weights and len(weights) != len(parts):
+        yield f"algorithm.gdpo_reward_weights has {len(weights)} weights for {len(parts)} gdpo_reward_keys."
+    if algorithm.adv_estimator == "gdpo" and algorithm.use_kl_in_reward:
+        yield "gdpo reads no KL penalty from the reward. Set actor_rollout_ref.actor.use_kl_loss=true in its place."
+
+
 def _loss_problems(config: Config) -> Iterator[str]:
     loss, correction = config.actor_rollout_ref.actor.policy_loss, config.algorithm.rollout_correction
     if loss.clip_cov_lb >= loss.clip_cov_ub:
         yield "actor_rollout_ref.actor.policy_loss.clip_cov_lb must be below clip_cov_ub."
-    if not loss.traits.has_ratio and correction.bypass_mode and correction.loss_type == "ppo_clip":
+    if loss.loss_mode == "dro" and loss.dro_beta is None:
+        yield "The dro loss needs actor_rollout_ref.actor.policy_loss.dro_beta."
+    if correction.is_on and config.kind == "rl" and not (config.learns_from_rewards or config.has_ratio):
+        yield (
+            "algorithm.rollout_correction corrects a policy gradient, and this distillation has none. "
+            "Set distillation.distillation_loss.use_policy_gradient=true, or leave the correction out."
+        )
+    is_bypassed = correction.bypass_mode and correction.loss_type == "ppo_clip"
+    if is_bypassed and config.learns_from_rewards and not loss.traits.has_ratio:
         yield (
             f"The {loss.loss_mode} loss has no ratio for bypass mode to correct with. "
             "Set rollout_correction.loss_type=reinforce."

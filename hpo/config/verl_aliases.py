@@ -92,7 +92,11 @@ REFUSED = (
     Refusal("name the module in plugins=[...]", _each(_MODELS, "external_lib")),
     Refusal(
         "a model's config, tokenizer and chat template are those in its path",
-        ("data.tokenizer", *_each(_MODELS, "tokenizer_path", "hf_config_path", "custom_chat_template")),
+        (
+            "data.tokenizer",
+            "data.chat_template",
+            *_each(_MODELS, "tokenizer_path", "hf_config_path", "custom_chat_template"),
+        ),
     ),
     Refusal("set fsdp_config.model_dtype", _each(_MODELS, "torch_dtype")),
     Refusal("the reference is always the model that training starts from", (f"{_REF}.model",)),
@@ -115,7 +119,7 @@ REFUSED = (
         _each(("trainer",), "remove_previous_ckpt_in_save", "del_local_ckpt_after_load"),
     ),
     Refusal("set algorithm.rollout_correction.rollout_is=token", (f"{_ACTOR}.tis_imp_ratio_cap",), (None, -1)),
-    Refusal("hpo has no PF-PPO", ("algorithm.use_pf_ppo", "algorithm.pf_ppo")),
+    Refusal("training writes no such file. It is for `hpo generate`", ("data.output_path",)),
     Refusal("training always samples", (f"{_ROLLOUT}.do_sample",), (True,)),
     Refusal(
         "an engine's replica is split by tensor_model_parallel_size alone",

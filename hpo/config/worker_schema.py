@@ -141,6 +141,7 @@ class PolicyLossConfig(Section):
     clip_cov_ub: float = key(5.0, "And below this")
     kl_cov_ratio: float = key(0.0002, "The share of tokens that kl_cov penalises", above=0, at_most=1)
     ppo_kl_coef: float = key(0.1, "The weight of that penalty", at_least=0)
+    dro_beta: float | None = key(None, "The weight of dro's penalty on the squared log-ratio", above=0)
 
     @property
     def traits(self) -> LossTraits:
@@ -207,6 +208,7 @@ class ActorConfig(TrainedRoleConfig):
     calculate_entropy: bool = hint(False, "entropy is always logged")
     use_prefix_grouper: bool = hint(False, "model.share_prefix does that, and is on by default")
     freeze_vision_tower: bool = key(False, "Train neither the vision tower nor its projector, in the critic too")
+    calculate_sum_pi_squared: bool = hint(False, "it is computed whenever the estimator reads it")
 
     @property
     def global_batch_info(self) -> dict[str, Any]:

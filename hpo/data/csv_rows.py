@@ -4,7 +4,7 @@ import csv
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 from hpo.data import limits
@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
 _OBJECTS = ("reward_model", "extra_info")  # Columns that may be spread over several, as in extra_info.level.
 _HEADER_LINES = 20  # The header must be among this many first non-blank lines.
+Columns = Sequence[str | Sequence[str]]
 
 
 class _Header(NamedTuple):
@@ -30,15 +31,16 @@ class _Header(NamedTuple):
         return f'Put a cell that holds {held} in "quotes", and double the quotes inside it.'
 
 
-def csv_rows(name: str, file: TextIO, columns: Sequence[str], separator: str) -> Iterator[tuple[str, Any]]:
+def csv_rows(name: str, file: TextIO, columns: Columns, separator: str) -> Iterator[tuple[str, Any]]:
     """Yield each row with its location, leaving out empty cells.
 
-    The header is the first line that names `columns[0]`, and it determines the separator.
+    The header is the first line that names `columns[0]`, which may be a choice of names. It determines the separator.
     """
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_SIZE + 1))
     lines = _Lines(name, file)
-    header = _find_header(name, lines, columns[0], separator)
-    keys = _keys(name, header, columns)
+    names = [[each] if isinstance(each, str) else each for each in columns]
+    header = _find_header(name, lines, names[0], separator)
+    keys = _keys(name, header, [*chain(*names)])
     width = len(keys)
     length = 0  # Trailing empty cells count as padding only if every row has them. Otherwise a cell was split.
     for place, cells in _cells(lines, header):
@@ -85,11 +87,11 @@ class _Lines:
             yield line
 
 
-def _find_header(name: str, lines: _Lines, column: str, usual_separator: str) -> _Header:
+def _find_header(name: str, lines: _Lines, columns: Sequence[str], usual_separator: str) -> _Header:
     above, widest = list[str](), _Header(1, usual_separator, False, [])
     for line in islice((line for line in lines if line.strip(' \n"' + "".join(_SEPARATORS))), _HEADER_LINES):
         readings = list(_readings(line, lines.count, [usual_separator, *_SEPARATORS]))
-        fitting = [each for each in readings if _folded(column) in map(_folded, each.names)]
+        fitting = [each for each in readings if {*map(_folded, columns)} & {*map(_folded, each.names)}]
         if fitting:
             header = max(fitting, key=lambda each: len(each.names))
             if above:
@@ -102,8 +104,8 @@ def _find_header(name: str, lines: _Lines, column: str, usual_separator: str) ->
     if not above:
         raise DataError(f"{name} has no rows.")
     raise DataError(
-        f"{name}, line {widest.line}: no header names the column {column!r} (data.prompt_key). "
-        f"This line has: {', '.join(widest.names):.200}.{did_you_mean(column, widest.names)}"
+        f"{name}, line {widest.line}: no header names the column {' or '.join(map(repr, columns))} (data.prompt_key). "
+        f"This line has: {', '.join(widest.names):.200}.{did_you_mean(columns[0], widest.names)}"
     )
 
 

@@ -2,12 +2,15 @@
 
 import copy
 import gc
+import json
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,11 @@ import numpy as np
 from hpo.config.schema import DataConfig
 from hpo.data.image_cells import ImageSource, Spool
 from hpo.data.image_reader import ImageReader
+from hpo.data.layouts import columns_of, records_of
 from hpo.data.lengths import possibly_overlong_rows
 from hpo.data.message_parts import images_in, with_images
 from hpo.data.readers import Record, records_with_folders
 from hpo.data.rendering import AgentTools, PromptRenderer, as_messages, truncate
-from hpo.data.rows import known_columns, standardise
 from hpo.data.tool_use import DESCRIBED_INSTEAD, TOOLS_COLUMN, Schema, reads_tools_column, row_tools
 from hpo.errors import DataError
 from hpo.families.vision import VISION_KEY, Vision
@@ -62,19 +65,28 @@ def _without_collecting() -> Iterator[None]:
 
 @_without_collecting()
 def load_records(config: DataConfig, training: bool) -> list[Record]:
+    spool = Spool()
+    return [each for folder, row in _rows(config, training) for each in records_of(row, config, folder, spool)]
+
+
+def stored_records(config: DataConfig, wanted: Sequence[Record], loaded: Sequence[Record]) -> Iterator[Record]:
+    """Read some of the `loaded` training rows again, and yield them as their files have them."""
+    kept = set(map(id, wanted))
+    return (row for (_, row), record in zip(_rows(config, training=True), loaded, strict=True) if id(record) in kept)
+
+
+def _rows(config: DataConfig, training: bool) -> Iterator[tuple[Path, Record]]:
     sources, cap = (
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
     )
-    splits, columns = ("train",) if training else ("validation", "test"), known_columns(config)
-    records, spool = list[Record](), Spool()
+    splits, count = ("train",) if training else ("validation", "test"), 0
     for source in sources:
-        room = None if cap < 0 else cap - len(records)
-        rows = islice(records_with_folders(source, splits, columns), room)
-        read = [standardise(record, config, folder, spool) for folder, record in rows]
-        if not read and room != 0:
+        before, room = count, None if cap < 0 else cap - count
+        for row in islice(records_with_folders(source, splits, columns_of(config)), room):
+            count += 1
+            yield row
+        if count == before and room != 0:
             raise DataError(f"{source} has no rows.")
-        records += read
-    return records
 
 
 def has_images(records: Sequence[Record], config: DataConfig) -> bool:
@@ -99,9 +111,12 @@ class PromptDataset:
         of_rows = (images_in(record.fields[config.prompt_key]) for record in outlined if outlined is not records)
         self.image_tokens = max((sum(each.tokens for each in row) for row in of_rows), default=0)  # In one row.
         self._remark_on_tools([record for record in records if record.fields.get(TOOLS_COLUMN)])
-        lengths_matter = config.filter_overlong_prompts or config.truncation == "error"
-        self.records = self._within_limit(records, outlined) if lengths_matter else list(records)
+        self.records = self._usable(records, outlined)
         self.dropped = len(records) - len(self.records)
+
+    def _usable(self, records: Sequence[Record], outlined: Sequence[Record]) -> list[Record]:
+        lengths_matter = self._config.filter_overlong_prompts or self._config.truncation == "error"
+        return self._within_limit(records, outlined) if lengths_matter else list(records)
 
     def _outlined(self, records: Sequence[Record]) -> Sequence[Record]:
         """Open every image, and return the rows with pictures that have only a size. That decides their lengths."""
@@ -162,6 +177,13 @@ class PromptDataset:
             f"{record.place}: the prompt has {tokens} tokens, over data.max_prompt_length="
             f"{self._config.max_prompt_length}. Raise that, or set {other_remedy}data.truncation=left, right or middle."
         )
+
+    def checksum(self) -> int:
+        """Return a checksum of the rows in their order, which is the same whatever kind of file they came from."""
+        checksum, encode = 0, json.JSONEncoder(sort_keys=True, skipkeys=True, default=repr).encode
+        for record in self.records:
+            checksum = zlib.crc32(encode(record.fields).encode(), checksum)
+        return checksum
 
     def __len__(self) -> int:
         return len(self.records)

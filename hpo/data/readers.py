@@ -1,12 +1,12 @@
 """Reading rows as plain Python values, each with the place that it came from."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpo.config.sources import GENERATED_PREFIX, HUB_NAME, source_kind
-from hpo.data.csv_rows import csv_rows
+from hpo.data.csv_rows import Columns, csv_rows
 from hpo.data.files import data_files, partition_columns
 from hpo.data.generated import generated_rows
 from hpo.data.json_rows import json_rows
@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 def read_records(
-    source: str, hub_splits: tuple[str, ...] = ("train",), columns: Sequence[str] = ("prompt",)
+    source: str, hub_splits: tuple[str, ...] = ("train",), columns: Columns = ("prompt",)
 ) -> Iterator[Record]:
     """Yield the rows of files, a generated task or a hub data set (by default the first of `hub_splits` that it has).
 
@@ -33,7 +33,7 @@ def read_records(
 
 
 def records_with_folders(
-    source: str, hub_splits: tuple[str, ...], columns: Sequence[str]
+    source: str, hub_splits: tuple[str, ...], columns: Columns
 ) -> Generator[tuple[Path, Record], None, None]:
     """Yield the rows of `read_records`, each with the folder that its relative paths start from."""
     if source_kind(source) == "file":
@@ -60,7 +60,7 @@ def _records(rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:
         yield Record(place, row)
 
 
-def _rows_of_file(source: str, path: Path, columns: Sequence[str], reported: set[str]) -> Iterator[tuple[str, Any]]:
+def _rows_of_file(source: str, path: Path, columns: Columns, reported: set[str]) -> Iterator[tuple[str, Any]]:
     name, suffix = source if path == Path(source).expanduser() else str(path), path.suffix.lower()
     try:
         if suffix == ".parquet":

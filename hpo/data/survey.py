@@ -7,9 +7,9 @@ from hpo.config.schema import Config
 from hpo.config.sources import source_kind
 from hpo.data.image_cells import ImageSource
 from hpo.data.image_reader import ImageReader
+from hpo.data.layouts import columns_of, records_of
 from hpo.data.message_parts import UnsupportedMedia, images_in
 from hpo.data.readers import records_with_folders
-from hpo.data.rows import known_columns, standardise
 from hpo.errors import DataError
 from hpo.plan.images import ImageUse, local_vision
 
@@ -21,10 +21,10 @@ def survey_images(config: Config) -> ImageUse | None:
     data = config.data
     rows: list[list[ImageSource]] = []
     for source in (each for each in data.train_files + data.val_files if source_kind(each) != "hub"):
-        with closing(records_with_folders(source, (), known_columns(data))) as records:
+        with closing(records_with_folders(source, (), columns_of(data))) as records:
             try:
                 for folder, record in islice(records, _ROWS):
-                    rows.append(images_in(standardise(record, data, folder).fields[data.prompt_key]))
+                    rows.append(images_in(records_of(record, data, folder)[0].fields[data.prompt_key]))
             except UnsupportedMedia:
                 raise
             except DataError:  # The plan says that it has not checked the rows.

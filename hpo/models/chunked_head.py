@@ -1,6 +1,6 @@
 """Log-probs and entropies from hidden states, holding the logits of only a few tokens at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,19 +46,25 @@ def chunked_head(
     dtype: torch.dtype,
     chunk: int | None = None,
     transform: LogitTransform = _IDENTITY,
+    observe: Callable[[Tensor], None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return each label's log-prob and the entropy, under softmax(transform(hidden @ weight.T) / temperature).
 
     `temperature` is a scalar or has a value for each token. The matmuls run in `dtype`, and everything after them
-    in at least float32.
+    in at least float32. `labels` may have several for each token, and `observe` sees each chunk's log-softmax.
     """
     chunk = chunk or head_chunk(hidden.device.type, len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedHead.apply(hidden.to(dtype), weight, labels, temperature, chunk, transform)
+        return _ChunkedHead.apply(hidden.to(dtype), weight, labels, temperature, chunk, transform, observe)
 
 
 def log_probs_and_entropy(log_softmax: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return log_softmax.gather(-1, labels[:, None])[:, 0], -torch.linalg.vecdot(log_softmax.exp(), log_softmax)
+    log_probs = log_softmax.gather(-1, _as_columns(labels)).view(labels.shape)
+    return log_probs, -torch.linalg.vecdot(log_softmax.exp(), log_softmax)
+
+
+def _as_columns(values: Tensor) -> Tensor:
+    return values[:, None] if values.ndim == 1 else values
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
@@ -87,12 +93,17 @@ class _ChunkedHead(torch.autograd.Function):
         temperature: float | Tensor,
         chunk: int,
         transform: LogitTransform,
+        observe: Callable[[Tensor], None] | None,
     ) -> tuple[Tensor, Tensor]:
-        log_probs, entropy = (hidden.new_empty(len(hidden), dtype=_precise(hidden.dtype)) for _ in range(2))
+        log_probs, entropy = (
+            hidden.new_empty(size, dtype=_precise(hidden.dtype)) for size in (labels.shape, len(hidden))
+        )
         matrix = weight.to(hidden.dtype)
         for rows in _chunks(len(hidden), chunk):
             log_softmax = _logits(hidden[rows], matrix, transform).div_(_divisor(temperature, rows)).log_softmax(-1)
             log_probs[rows], entropy[rows] = log_probs_and_entropy(log_softmax, labels[rows])
+            if observe:
+                observe(log_softmax)
         ctx.save_for_backward(hidden, weight, labels, entropy)
         ctx.temperature, ctx.chunk, ctx.transform = temperature, chunk, transform
         ctx.set_materialize_grads(False)  # An entropy that is only logged then costs nothing in the backward pass.
@@ -102,8 +113,8 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         hidden, stored_weight, labels, entropy = ctx.saved_tensors
         weight = stored_weight.to(hidden.dtype)
-        by_log_prob = torch.zeros_like(entropy) if grads[0] is None else grads[0]
-        by_log_prob, by_entropy = by_log_prob[:, None] / _divisor(ctx.temperature, slice(None)), grads[1]
+        by_log_prob = entropy.new_zeros(labels.shape) if grads[0] is None else grads[0]
+        by_log_prob, by_entropy = _as_columns(by_log_prob) / _divisor(ctx.temperature, slice(None)), grads[1]
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=entropy.dtype) if ctx.needs_input_grad[1] else None
         for rows in _chunks(len(hidden), ctx.chunk):
@@ -112,14 +123,14 @@ class _ChunkedHead(torch.autograd.Function):
             log_softmax = logits.div_(_divisor(ctx.temperature, rows)).log_softmax(-1)
             del logits
             # With respect to the logits, the log-prob's gradient is onehot - p, and the entropy's -p (log p + entropy).
-            factor = -by_log_prob[rows]
+            factor = -by_log_prob[rows].sum(-1, keepdim=True)
             if by_entropy is not None:
                 scale = by_entropy[rows, None] / -_divisor(ctx.temperature, rows)
                 factor = (log_softmax + entropy[rows, None]).mul_(scale).add_(factor)
-            grad = log_softmax.exp_().mul_(factor).scatter_add_(-1, labels[rows, None], by_log_prob[rows])
+            grad = log_softmax.exp_().mul_(factor).scatter_add_(-1, _as_columns(labels)[rows], by_log_prob[rows])
             grad = (grad if ctx.transform == _IDENTITY else grad.mul_(slope)).to(hidden.dtype)
             grad_hidden[rows] = matmul(grad, weight)
             if grad_weight is not None:
                 add_matmul_(grad_weight, grad.T, hidden[rows])
             del log_softmax, slope, factor, grad  # Free these before the next chunk is computed.
-        return grad_hidden, None if grad_weight is None else grad_weight.to(stored_weight.dtype), *[None] * 4
+        return grad_hidden, None if grad_weight is None else grad_weight.to(stored_weight.dtype), *[None] * 5

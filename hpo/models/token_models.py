@@ -1,6 +1,6 @@
 """Models that give a number for each trained token of ragged rows: a log-prob, a value or a reward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,7 @@ from hpo.models.padding import is_causal, padded_groups
 from hpo.models.pass_images import MicroBatchImages
 from hpo.models.rope_limits import RopeLimits
 from hpo.models.row_routing import PassTokens, RowRouting
-from hpo.parallel.sequence_parallel import SequenceShare, share_of
+from hpo.parallel.sequence_parallel import SequenceShare, scattered, share_of
 from hpo.plan.layout import SequenceSplit
 from hpo.protocol import pad_rows
 
@@ -43,7 +43,16 @@ class Rows:
         return torch.cat([row[: len(response)] for row, response in zip(self.mask, self.responses, strict=True)])
 
     def spread(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+        return scattered(values, self.mask)
+
+
+@dataclass(frozen=True)
+class HeadQuery:
+    """What a pass wants of each trained token's distribution, beyond that token's log-prob and the entropy."""
+
+    other_ids: Tensor | None = None  # [rows, longest response, k]: more tokens whose log-probs are wanted.
+    # From the log-softmax of some tokens to a few numbers for each. They have no gradient.
+    summarise: Callable[[Tensor], Tensor] | None = None
 
 
 class TokenModel(nn.Module):
@@ -123,13 +132,22 @@ class PolicyModel(TokenModel):
     def _transform(self) -> LogitTransform:
         return LogitTransform.of(self.model)
 
-    def forward(self, rows: Rows, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Rows, temperature: float, query: HeadQuery | None = None) -> tuple[Tensor, ...]:
         """Return each trained token's log-prob and entropy, under the full temperature-scaled distribution.
 
-        `temperature` applies to the tokens that have none in `rows.temperatures`.
+        `temperature` applies to the tokens that have none in `rows.temperatures`. With a query's `other_ids`, the
+        log-probs gain a last dimension in which theirs follow the token's own. Its summaries are a third result.
         """
         trained = rows.trained_among_responses()
         labels = joined(rows.responses, rows.mask.device)[trained]
+        query, summaries = query or HeadQuery(), list[Tensor]()
+        if query.other_ids is not None:
+            labels = torch.cat([labels[:, None], query.other_ids[rows.mask]], dim=1)
+
+        def observe(log_softmax: Tensor) -> None:
+            if query.summarise:
+                summaries.append(query.summarise(log_softmax.detach()))
+
         of_tokens = None
         if rows.temperatures:
             filled = np.nan_to_num(np.concatenate(list(rows.temperatures)), nan=temperature)
@@ -137,14 +155,17 @@ class PolicyModel(TokenModel):
         if is_packed(self.model):
             (states, share), weight = self._packed_states(rows), self.model.get_output_embeddings().weight
             divisor = temperature if of_tokens is None else of_tokens[share.wanted]
-            own = chunked_head(states, weight, labels[share.wanted], divisor, self.compute_dtype, None, self._transform)
-            log_probs, entropy = map(share.whole, own)
+            observe(states.new_empty(0, len(weight), dtype=torch.float32))  # So that a share of no tokens has a shape.
+            labels, dtype = labels[share.wanted], self.compute_dtype
+            own = chunked_head(states, weight, labels, divisor, dtype, None, self._transform, observe)
+            results = [*map(share.whole, [*own, torch.cat(summaries)] if summaries else own)]
         else:
             logits = self._plain_outputs(rows, "logits").float() / (
                 temperature if of_tokens is None else of_tokens[:, None]
             )
-            log_probs, entropy = log_probs_and_entropy(logits.log_softmax(-1), labels)
-        return rows.spread(log_probs), rows.spread(entropy)
+            observe(log_softmax := logits.log_softmax(-1))
+            results = [*log_probs_and_entropy(log_softmax, labels), *summaries]
+        return tuple(map(rows.spread, results))
 
 
 class ValueModel(TokenModel):

@@ -33,7 +33,13 @@ class SequenceShare:
         """Combine the ranks' values, one for each of `places`, so that every rank has a value for each predictor."""
         if self.group is None:
             return values
-        return SumOfParts.apply(values.new_zeros(self.wanted.shape).masked_scatter(self.wanted, values), self.group)
+        return SumOfParts.apply(scattered(values, self.wanted), self.group)
+
+
+def scattered(values: Tensor, mask: Tensor) -> Tensor:
+    """Return the values in the places where `mask` is true, and 0 elsewhere. Each may be a vector."""
+    places = mask[..., None] if values.ndim > 1 else mask
+    return values.new_zeros(*mask.shape, *values.shape[1:]).masked_scatter(places, values)
 
 
 def share_of(packed: PackedRows, predictors: Tensor, split: SequenceSplit) -> SequenceShare:

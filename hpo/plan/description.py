@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, reports_truncated_log_probs
+from hpo.config.generation_schema import GenerationConfig
 from hpo.config.schema import Config
+from hpo.config.sft_schema import SFTConfig
 from hpo.config.validation import unknown_parts
 from hpo.families.adapter import FAMILIES
 from hpo.families.model_config import local_model_config
 from hpo.families.vision import VISIONS
 from hpo.plan.agents import describe_agent
+from hpo.plan.distillation import describe_distillation
 from hpo.plan.images import describe_images
 from hpo.plan.layout import Layout, Placement, cluster_address
 from hpo.plan.memory import describe_memory
@@ -20,8 +23,10 @@ from hpo.plan.preflight import obstacles
 from hpo.plan.roles import role_spec, roles_with_models
 from hpo.plan.router_replay import describe_replay
 from hpo.plan.run_plan import RunPlan
+from hpo.plan.sft import describe_sft, describe_sft_step
 from hpo.plan.unused import unused_keys
-from hpo.registry import REWARD_MANAGERS
+from hpo.plan.wording import count, micro_batch_size, run_length
+from hpo.registry import POLICY_LOSSES, REWARD_MANAGERS
 
 
 def describe(plan: RunPlan) -> str:
@@ -31,18 +36,12 @@ def describe(plan: RunPlan) -> str:
     sections = {
         "Run": _run(config),
         "Workers": _workers(config, layout),
-        "Each step": [
-            *_step(config, passes),
-            *describe_replay(config, passes),
-            *_tokens(config, passes.actor.batching),
-        ],
+        "Each step": _each_step(config, passes) if config.trains else (),
         "Images": describe_images(config, plan.images),
         "Fast paths": _fast_paths(config, passes),
         "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
         "Warnings": _warnings(config, layout, model),
     }
-    if config.trainer.val_only:
-        del sections["Each step"]
     if config.trainer.dry_run:
         sections["Memory at full length"] = describe_memory(config, layout, passes)
         sections["Not checked in a dry run"] = _not_checked(config, model)
@@ -51,25 +50,34 @@ def describe(plan: RunPlan) -> str:
     return "\n".join("\n  ".join([title, *lines]) for title, lines in filled.items() if lines)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('batch', 'pass')) else 's'}"
-
-
 def _run(config: Config) -> Iterator[str]:
     trainer, actor = config.trainer, config.actor_rollout_ref.actor
     model = config.actor_rollout_ref.model.path or "a model that is not yet named"
-    if trainer.val_only:
+    if isinstance(config, SFTConfig):
+        yield from describe_sft(config, model)
+        return
+    if isinstance(config, GenerationConfig):
+        yield f"Draw {count(config.actor_rollout_ref.rollout.n, 'sample')} a prompt from {model}, without training."
+    elif trainer.val_only:
         yield f"Validate {model} once, without training. The actor is loaded only for a checkpoint or an adapter."
     else:
-        length = _count(trainer.total_epochs, "epoch")
-        if trainer.total_training_steps:
-            length = f"{_count(trainer.total_training_steps, 'step')} (or {length}, if they end first)"
-        yield f"Train {model} for {length}."
-        yield (
-            f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
-            f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
-        )
+        yield f"Train {model} for {run_length(trainer)}."
+        if config.learns_from_rewards:
+            yield (
+                f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
+                f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
+            )
+        yield from describe_distillation(config)
     yield from describe_agent(config)
+    yield from _rewards(config)
+    if isinstance(config, GenerationConfig):
+        yield f"The samples and their scores go to {config.data.output_path}."
+    else:
+        saves = f"a checkpoint every {count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
+        yield f"Results go to {trainer.default_local_dir}, with {saves}."
+
+
+def _rewards(config: Config) -> Iterator[str]:
     function = config.custom_reward_function
     scorer = f"{function.name} of {function.path}" if function.path else "the default scorers"
     reward = config.reward_model
@@ -82,27 +90,26 @@ def _run(config: Config) -> Iterator[str]:
         yield f"Rewards by the {reward.reward_manager} manager, with {scorer} and {reward.model.path}'s rm_scores."
     if reward.error_score is not None:
         yield f"A sample whose reward fails gets the score {reward.error_score:g}."
-    saves = f"a checkpoint every {_count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
-    yield f"Results go to {trainer.default_local_dir}, with {saves}."
 
 
 def _workers(config: Config, layout: Layout) -> Iterator[str]:
+    has_engine = config.kind != "sft"
     found_none = config.trainer.device == "auto" and layout.device == "cpu"
     place = "inline in the controller's process"
     if layout.launcher == "ray":
         place = f"on the Ray cluster at {layout.cluster}" if layout.cluster else "on a private Ray cluster"
-    yield f"{_count(layout.workers, 'worker')} on {layout.device}{' (no GPU was found)' * found_none}, {place}."
+    yield f"{count(layout.workers, 'worker')} on {layout.device}{' (no GPU was found)' * found_none}, {place}."
     for pool in layout.pools if layout.launcher == "ray" else ():
         placed = [role for role, placement in layout.roles.items() if placement.pool == pool]
-        roles = ", ".join([*placed, *["engine"] * (pool == layout.engine_pool)])
-        yield f"{_count(pool.nodes, 'node')} x {_count(pool.workers_per_node, 'worker')} for: {roles}."
+        roles = ", ".join([*placed, *["engine"] * (has_engine and pool == layout.engine_pool)])
+        yield f"{count(pool.nodes, 'node')} x {count(pool.workers_per_node, 'worker')} for: {roles}."
     if layout.engine_is_apart:
         unit, generating = "GPU" if layout.device == "cuda" else "worker", layout.engine_pool.workers
-        training = _count(layout.workers - generating, f"training {unit}")
-        yield f"{training} and {_count(generating, f'generating {unit}')}."
+        training = count(layout.workers - generating, f"training {unit}")
+        yield f"{training} and {count(generating, f'generating {unit}')}."
     for role, placement in layout.roles.items():
         yield f"The {role}: {'; '.join(_role(config, role, placement))}."
-    yield from _engine(config, layout)
+    yield from _engine(config, layout) if has_engine else ()
     yield from _precision(config, layout)
 
 
@@ -119,7 +126,7 @@ def _precision(config: Config, layout: Layout) -> Iterator[str]:
 
 def _engine(config: Config, layout: Layout) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
-    replicas = _count(layout.engine_pool.workers // layout.workers_per_replica, "replica")
+    replicas = count(layout.engine_pool.workers // layout.workers_per_replica, "replica")
     if layout.engine in EXTERNAL_ENGINE_NAMES and rollout.tensor_model_parallel_size > 1:
         replicas += f" of tensor parallel size {rollout.tensor_model_parallel_size}"
     yield f"The {layout.engine} engine: {replicas}, {'apart from' if layout.engine_is_apart else 'beside'} the actor."
@@ -134,7 +141,7 @@ def _role(config: Config, role: str, placement: Placement) -> Iterator[str]:
     if spec.is_served_by_actor(config):
         yield "the actor with its adapter off"
     elif 0 < shards < workers:
-        yield f"{workers // shards} copies, each in {_count(shards, 'shard')}"
+        yield f"{workers // shards} copies, each in {count(shards, 'shard')}"
     else:
         yield f"in {workers} shards" if workers > 1 else "whole"
     model = spec.trained_model(config)
@@ -145,9 +152,15 @@ def _role(config: Config, role: str, placement: Placement) -> Iterator[str]:
         yield f"data parallel size {placement.data_parallel_size}"
 
 
+def _each_step(config: Config, passes: Passes) -> list[str]:
+    if isinstance(config, SFTConfig):
+        return [*describe_sft_step(config, passes)]
+    return [*_step(config, passes), *describe_replay(config, passes), *_tokens(config, passes.actor.batching)]
+
+
 def _step(config: Config, passes: Passes) -> Iterator[str]:
     prompts, n, updates = config.data.train_batch_size, config.actor_rollout_ref.rollout.n, passes.actor
-    yield f"{_count(prompts, 'prompt')} x {_count(n, 'sample')} = {_count(prompts * n, 'sample')}."
+    yield f"{count(prompts, 'prompt')} x {count(n, 'sample')} = {count(prompts * n, 'sample')}."
     if config.needs_greedy_baseline:
         yield "One more, greedy, sample a prompt is ReMax's baseline."
     if (filtering := config.algorithm.filter_groups).enable:
@@ -155,27 +168,29 @@ def _step(config: Config, passes: Passes) -> Iterator[str]:
         yield f"A group whose {outside if filtering.reward_range else 'samples all score the same'} is replaced."
     if (kept := config.trained_prompts) < prompts:
         most = "least" if config.actor_rollout_ref.rollout.rollout_filter_type == "std_rev" else "most"
-        yield f"Only the {_count(prompts := kept, 'group')} whose scores vary {most} are trained on."
+        yield f"Only the {count(prompts := kept, 'group')} whose scores vary {most} are trained on."
     if filters := config.algorithm.group_filters:
         yield f"Groups must pass {' and '.join(filters)}."
+    if config.algorithm.use_pf_ppo and config.learns_from_rewards:
+        yield f"The episodes to train on are drawn with replacement, by {config.algorithm.pf_ppo.reweight_method}."
     yield from _asynchrony(config)
-    size = f"{_count(updates.mini_batch_prompts, 'prompt')} ({_count(updates.mini_batch_prompts * n, 'sample')})"
+    size = f"{count(updates.mini_batch_prompts, 'prompt')} ({count(updates.mini_batch_prompts * n, 'sample')})"
     remainder = prompts % updates.mini_batch_prompts
     if samples := min(updates.mini_batch_samples or 0, prompts * n):
-        size, remainder = _count(samples, "sample"), prompts * n % samples
+        size, remainder = count(samples, "sample"), prompts * n % samples
     yield (
-        f"{_count(updates.optimizer_steps, 'optimiser step')}: {_count(updates.epochs, 'pass')} over "
-        f"{_count(updates.mini_batches, 'mini-batch')} of {size}{f', the last of {remainder}' if remainder else ''}."
+        f"{count(updates.optimizer_steps, 'optimiser step')}: {count(updates.epochs, 'pass')} over "
+        f"{count(updates.mini_batches, 'mini-batch')} of {size}{f', the last of {remainder}' if remainder else ''}."
     )
     if config.needs_critic:
-        yield f"The critic takes {_count(passes.critic.optimizer_steps, 'optimiser step')}."
+        yield f"The critic takes {count(passes.critic.optimizer_steps, 'optimiser step')}."
 
 
 def _asynchrony(config: Config) -> Iterator[str]:
     ahead, correction = config.async_training, config.algorithm.rollout_correction
     if ahead.max_staleness:
         turns = "while the actor trains" if config.engine_has_own_pool else "taking turns with training"
-        yield f"Generation runs up to {_count(ahead.max_staleness, 'step')} ahead, {turns}."
+        yield f"Generation runs up to {count(ahead.max_staleness, 'step')} ahead, {turns}."
         yield f"At a weight sync, samples in flight {'pause and go on' if ahead.partial_rollout else 'are waited for'}."
     if correction.bypass_mode:
         yield f"The engine's log-probs are the old ones (bypass mode), with the {correction.loss_type} loss."
@@ -203,24 +218,30 @@ def _tokens(config: Config, batching: Batching) -> Iterator[str]:
             )
     else:
         yield f"{lengths}, a pass runs {separate:,} tokens."
-    size = _count(budget, "token") if budget else _count(batching.max_rows or 0, "row")
-    alone = " A longer row runs alone." if budget and budget < prompt + response else ""
-    yield f"A micro-batch holds up to {size} ({batching.key}).{alone}"
+    yield micro_batch_size(batching, config.longest_row)
 
 
 def _fast_paths(config: Config, passes: Passes) -> Iterator[str]:
     def line(name: str, off_because: str | None) -> str:
         return f"{name}: {f'off, because {off_because}' if off_because else 'on'}"
 
-    actor, batching, plain_because = config.actor_rollout_ref.actor, passes.actor.batching, passes.plain_because
+    batching, plain_because = passes.actor.batching, passes.plain_because
     unshared = None if batching.share_prefix else "share_prefix is false"
     yield line("Shared prefix", plain_because or unshared)
-    yield line("Packing, chunked head, one prefill a group", plain_because)
+    yield line(f"Packing, chunked head{', one prefill a group' * (config.kind != 'sft')}", plain_because)
     yield line("Dynamic token budget", None if batching.max_tokens else "the micro-batch size is fixed")
-    yield line("Skipping the old log-prob pass", passes.old_pass_because)
-    could_skip = actor.policy_loss.traits.scales_with_advantage
-    every_row = "a KL or entropy term touches them" if could_skip else "a plug-in loss may use them"
-    yield line("Skipping rows of zero advantage", None if passes.skips_zero_advantage else every_row)
+    if config.kind == "rl":
+        yield line("Skipping the old log-prob pass", passes.old_pass_because)
+        yield line("Skipping rows of zero advantage", None if passes.skips_zero_advantage else _why_every_row(config))
+
+
+def _why_every_row(config: Config) -> str:
+    loss = config.actor_rollout_ref.actor.policy_loss
+    if config.distillation.enabled:
+        return "the teacher's loss touches them"
+    if loss.traits.scales_with_advantage:
+        return "a KL or entropy term touches them"
+    return f"{f'the {loss.loss_mode}' if loss.loss_mode in POLICY_LOSSES.built_in else 'a plug-in'} loss may use them"
 
 
 def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> Iterator[str]:
@@ -249,7 +270,12 @@ def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> I
 
 
 def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
-    yield "The data's rows and their number, the model's weights, and the code of rewards and agents."
+    if config.kind == "sft":
+        yield "The data's rows and their number, and the model's weights."
+    else:
+        yield "The data's rows and their number, the model's weights, and the code of rewards and agents."
+    if config.distillation.enabled:
+        yield "Whether each teacher has the actor's tokens."
     if model is None:
         yield "Whether the fast paths are exact for this model: its config is not on this machine."
         yield f"Whether it can take images, if the rows have any. These families can: {', '.join(VISIONS.names())}."

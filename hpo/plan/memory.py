@@ -77,14 +77,15 @@ def phases(config: Config, layout: Layout, passes: Passes, pool: Pool) -> list[P
     """Return the phases of one of the pool's workers. It needs the actor's size, and omits a role of unknown size."""
     sizes = {role: size for role, size in _model_sizes(config).items() if size}
     names = [role for role in sizes if layout.roles[role].pool == pool]
-    if config.trainer.val_only:  # The engine reads the weights itself.
+    has_engine = config.kind != "sft"
+    if has_engine and not config.trains:  # The engine reads the weights itself.
         names = [role for role in names if role != "actor"]
     roles = [RoleMemory(config, layout, role, sizes[role]) for role in names]
     idle, found, held = sum(role.idle for role in roles), [], Phase("", {})
-    if pool == layout.engine_pool:
+    if has_engine and pool == layout.engine_pool:
         found.append(generation := _generation(config, layout, sizes["actor"], idle))
         # An engine that has read the weights itself cannot sleep, since nobody would send them again.
-        sleeps = config.actor_rollout_ref.rollout.free_cache_engine and not config.trainer.val_only
+        sleeps = config.actor_rollout_ref.rollout.free_cache_engine and config.trains
         held = Phase("", {_ENGINE_PROCESS: engine_process_bytes(config, layout)}) if sleeps else generation
     engine = sum(held.parts.get(part, 0) for part in ("the engine's weights", "KV cache", _ENGINE_PROCESS))
     for role in roles:
@@ -116,7 +117,7 @@ def _generation(config: Config, layout: Layout, size: ModelSize, idle: float) ->
         return Phase("Generation", parts | own | {_ENGINE_PROCESS: engine_process_bytes(config, layout)})
 
     is_whole_here = layout.roles["actor"].pool.workers == 1 and not layout.engine_is_apart
-    is_at_hand = is_whole_here and not (on_gpu and actor.param_offload) and not config.trainer.val_only
+    is_at_hand = is_whole_here and not (on_gpu and actor.param_offload) and config.trains
     prompt, replicas = config.data.max_prompt_length, layout.engine_pool.workers
     samples = min(math.ceil(config.data.train_batch_size / replicas) * rollout.n, rollout.max_num_seqs)
     groups = math.ceil(samples / rollout.n)

@@ -14,6 +14,7 @@ from hpo.plan.roles import ACTOR, CRITIC, REFERENCE, REWARD_MODEL, RoleSpec, mod
 
 _DEFAULT_TOKEN_BUDGET = 16384
 _DEFAULT_MINI_BATCH = 256
+_OF_OLD_PASS = frozenset({"old_log_probs", "sum_pi_squared"})  # The columns that the pass of the old log-probs adds.
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Passes:
     log_prob_excess: float
     # Whether the old log-probs come before the advantages, and so for every row.
     advantages_need_old_log_probs: bool = False
-    of_other_roles: dict[str, Batching] = field(default_factory=dict)  # The passes of plug-ins' roles, by name.
+    of_other_roles: dict[str, Batching] = field(default_factory=dict)  # Those of teachers and plug-ins' roles.
     # Why the actor's rows cannot be packed. It is None too if the model's config is not on this machine.
     plain_because: str | None = None
 
@@ -111,14 +112,17 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
 
     def updates(own: TrainedRoleConfig, epochs: int, micro_batches: Batching) -> Updates:
         role = own if own.ppo_mini_batch_size or own.ppo_mini_batch_samples else actor
-        size, samples = min(role.ppo_mini_batch_size or _DEFAULT_MINI_BATCH, prompts), role.ppo_mini_batch_samples
+        default = prompts if config.kind == "sft" else _DEFAULT_MINI_BATCH
+        size, samples = min(role.ppo_mini_batch_size or default, prompts), role.ppo_mini_batch_samples
         count = math.ceil(prompts * roles.rollout.n / samples if samples else prompts / size)
         return Updates(size, count, epochs, micro_batches, samples)
 
     actor_updates = updates(actor, actor.ppo_epochs, batching(ACTOR, actor_sizes))
     critic_batching = batching(CRITIC, _update_sizes(critic, CRITIC.key, placement(CRITIC)))
     others = [role for role in roles_of(config) if role not in (ACTOR, REFERENCE, CRITIC, REWARD_MODEL)]
-    every_row_has_a_gradient = actor.entropy_coeff != 0 or (actor.use_kl_loss and actor.kl_loss_coef != 0)
+    has_other_terms = actor.entropy_coeff != 0 or (actor.use_kl_loss and actor.kl_loss_coef != 0)
+    every_row_has_a_gradient = has_other_terms or config.distillation.enabled
+    chooses_tokens = config.learns_from_rewards and actor.policy_loss.chooses_tokens
     return Passes(
         actor=actor_updates,
         critic=updates(critic, critic.ppo_epochs or actor.ppo_epochs, critic_batching),
@@ -127,13 +131,11 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
         values=batching(CRITIC, _values_sizes(critic, placement(CRITIC))),
         reward_model=batching(REWARD_MODEL, _reward_sizes(config.reward_model, placement(REWARD_MODEL))),
         old_pass_because=_why_old_pass(config, actor_updates),
-        looks_at_every_row=(
-            correction.needs_whole_batch or correction.needs_mean_weight or actor.policy_loss.chooses_tokens
-        ),
+        looks_at_every_row=correction.needs_whole_batch or correction.needs_mean_weight or chooses_tokens,
         skips_zero_advantage=not every_row_has_a_gradient and actor.policy_loss.traits.scales_with_advantage,
         log_prob_excess=log_prob_excess(layout.engine, roles.rollout),
-        advantages_need_old_log_probs=config.algorithm.use_kl_in_reward
-        or "old_log_probs" in config.algorithm.traits.columns,
+        advantages_need_old_log_probs=config.learns_from_rewards
+        and (config.algorithm.use_kl_in_reward or not _OF_OLD_PASS.isdisjoint(config.algorithm.traits.columns)),
         of_other_roles={role.name: log_prob_batching(role) for role in others},
         plain_because=plain_because.get(ACTOR.name),
     )
@@ -141,17 +143,17 @@ def resolve_passes(config: Config, layout: Layout) -> Passes:
 
 def _why_old_pass(config: Config, updates: Updates) -> str | None:
     correction, loss = config.algorithm.rollout_correction, config.actor_rollout_ref.actor.policy_loss
-    if config.algorithm.use_kl_in_reward:
+    if config.algorithm.use_kl_in_reward and config.learns_from_rewards:
         return "the reward has a KL term"
-    if "old_log_probs" in config.declared_columns:
+    if not _OF_OLD_PASS.isdisjoint(config.declared_columns):
         return "the estimator or the loss reads them"
     if correction.needs_whole_batch or correction.needs_mean_weight:
         return "this rollout correction looks beyond one token"
-    if loss.chooses_tokens:
+    if loss.chooses_tokens and config.learns_from_rewards:
         return f"{loss.loss_mode} chooses tokens by their log-probs"
     if config.actor_rollout_ref.actor.router_replay.mode == "R2" and updates.optimizer_steps > 1:
         return "it records the experts for the batch's several updates"
-    if not loss.traits.has_ratio and not correction.is_on:
+    if not config.has_ratio and not correction.is_on:
         return None
     return "a batch has several updates" if updates.optimizer_steps > 1 and not correction.bypass_mode else None
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpo.config.distillation_schema import TEACHERS_KEY
 from hpo.config.schema import Config
 from hpo.config.sources import source_kind
 from hpo.errors import missing_extra
@@ -49,9 +50,12 @@ def _missing_models(config: Config) -> Iterator[str]:
         paths["critic.model.path"] = config.critic.model.path
     if config.reward_model.enable:
         paths["reward_model.model.path"] = config.reward_model.model.path
+    for name, teacher in config.distillation.teachers.items() if config.distillation.enabled else ():
+        paths[f"{TEACHERS_KEY}.{name}.model_path"] = teacher.model_path
     for name, path in paths.items():
         if path is None:
-            yield f"{name} is not set. To try hpo without a model or data of your own, use --config-name quickstart."
+            advice = " To try hpo without a model or data of your own, use --config-name quickstart."
+            yield f"{name} is not set.{advice * (config.kind != 'sft')}"
         elif problem := model_obstacle(name, path):
             yield problem
     adapters = {"actor_rollout_ref": config.actor_rollout_ref.model.lora_adapter_path}

@@ -117,7 +117,7 @@ class RoleMemory:
 
     def _fullest(self, batching: Batching, prompts: int) -> _MicroBatch:
         size, n, split = self._size, self._config.actor_rollout_ref.rollout.n, batching.split
-        prompt, row = self._config.data.max_prompt_length, self._config.longest_row
+        prompt, row = self._config.longest_prompt, self._config.longest_row
         response, sharing = row - prompt, n if batching.share_prefix else 1
         budget = max(batching.max_tokens or (batching.max_rows or 1) * row, row)
         groups, rest = divmod(budget, prompt + sharing * response)

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+from hpo.config.distillation_schema import LONE_TEACHER
 from hpo.config.keys import value_at
 from hpo.config.schema import Config
 from hpo.config.worker_schema import ModelConfig, ModelSource
+from hpo.families.model_config import local_json
+from hpo.families.vision import vision_of
 from hpo.registry import ROLES
+
+_TEACHER = "distillation teacher"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +37,7 @@ class RoleSpec:
         return value_at(config, self.key)
 
     def is_in_run(self, config: Config) -> bool:
-        if config.trainer.val_only and not self.in_validation:
+        if not config.trains and not self.in_validation:
             return False
         return self.is_needed(config) if self.is_needed else self.column in config.declared_columns
 
@@ -94,7 +100,35 @@ REWARD_MODEL = register_role(
 )
 
 
+@cache
+def teacher_role(name: str) -> RoleSpec:
+    """Return the role of an entry in `distillation.teacher_models`. Its pass runs only on the rows that it teaches."""
+
+    def model(config: Config) -> ModelConfig:
+        own = config.distillation.teachers[name]
+        source = ModelConfig(own.model_path, own.trust_remote_code, own.override_config)
+        # A text model may teach the rows without images.
+        if (stored := local_json(source, "config.json")) is None or vision_of(stored):
+            source.vision = config.actor_rollout_ref.model.vision
+        return source
+
+    return RoleSpec(
+        name=_TEACHER if name == LONE_TEACHER else f"{_TEACHER} {name}",
+        model=model,
+        is_needed=lambda config: config.distillation.enabled,
+        key="distillation",
+        worker="hpo.workers.teacher:TeacherWorker",
+        method="compute_teacher_log_probs",
+    )
+
+
+def teacher_roles(config: Config) -> list[RoleSpec]:
+    return [spec for spec in map(teacher_role, config.distillation.teachers) if spec.is_in_run(config)]
+
+
 def role_spec(name: str) -> RoleSpec:
+    if name.startswith(_TEACHER):
+        return teacher_role(name.removeprefix(_TEACHER).removeprefix(" ") or LONE_TEACHER)
     return ROLES.get(name)
 
 
@@ -104,7 +138,7 @@ def model_of(config: Config, role: str) -> ModelSource:
 
 def roles_of(config: Config) -> list[RoleSpec]:
     """Return the roles that this run has, in the order in which their passes run."""
-    return [spec for spec in ROLES.parts.values() if spec.is_in_run(config)]
+    return [*(spec for spec in ROLES.parts.values() if spec.is_in_run(config)), *teacher_roles(config)]
 
 
 def roles_with_models(config: Config) -> list[RoleSpec]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hpo.config.agent_schema import PYTHON_TOOL
 from hpo.config.correction import KEY as CORRECTION_KEY
+from hpo.config.distillation_schema import LOSS_KEY, TEACHERS_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
 from hpo.families.model_config import ATTENTION_CHOICES
@@ -22,17 +23,25 @@ _POOL_KEYS = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
 # The keys that only some estimators or losses read.
 _ESTIMATOR_KEYS = ("gamma", "lam", "norm_adv_by_std_in_grpo")
 _LOSS_KEYS = tuple(dict.fromkeys(name for traits in BUILT_IN_LOSSES.values() for name in traits.keys or ()))
+_ONE_TEACHER = "a lone teacher scores every row"
 _Rule = tuple[bool, str, list[str]]  # When it holds, for this reason, these keys and all under them do nothing.
 
 
 def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, list[str]]:
     """Return the `key=value` settings that differ from the default and do nothing, by reason."""
-    defaults = {name: value for name, value, _ in walk(Config())}
-    rules = [*_absent_parts(config, passes), *_algorithm_rules(config), *_loss_rules(config, passes)]
+    defaults = {name: value for name, value, _ in walk(type(config)())}
+    rules = [
+        *_job_rules(config),
+        *_distillation_rules(config),
+        *_absent_parts(config, passes),
+        *_algorithm_rules(config),
+        *_loss_rules(config, passes),
+    ]
     rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
     rules += [*_episode_rules(config), *_image_rules(config)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.values, passes.reward_model)}
+    sizes_in_use |= {batching.key for batching in passes.of_other_roles.values()}
     unused: dict[str, list[str]] = {}
     for name, value, info in walk(config):
         if value == defaults[name]:
@@ -50,11 +59,54 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         if arguments and layout.engine not in (engine, "torch"):
             unused.setdefault(f"the engine is {layout.engine}", []).append(f"{_ROLLOUT}.engine_kwargs.{engine}")
+    teachers = config.distillation.teachers if config.distillation.enabled else {}
+    for name, teacher in teachers.items():
+        if sizes := [
+            f"{TEACHERS_KEY}.{name}.{each}" for each in ("num_replicas", "inference") if getattr(teacher, each)
+        ]:
+            unused.setdefault("a teacher runs in workers, not in an engine", []).extend(sizes)
+        if len(teachers) == 1 and teacher.key is not None:
+            unused.setdefault(_ONE_TEACHER, []).append(f"{TEACHERS_KEY}.{name}.key")
     return unused
 
 
 def _under(prefix: str, *names: str) -> list[str]:
     return [f"{prefix}.{name}" for name in names]
+
+
+def _job_rules(config: Config) -> Iterator[_Rule]:
+    if config.kind != "generate":
+        return
+    for_sampling = ["dry_run", "seed", "device", "launcher", "nnodes", "n_gpus_per_node", "placement_timeout"]
+    for_sampling += ["resume_mode", "resume_from_path", "max_restarts"]
+    keys = [f"trainer.{name}" for name, _, _ in walk(config.trainer) if name not in for_sampling]
+    keys += [f"{_ACTOR}.{name}" for name, _, _ in walk(config.actor_rollout_ref.actor) if "dtype" not in name]
+    keys += _under("data", "val_files", "val_batch_size", "val_max_samples", "gen_batch_size", "shuffle", "seed")
+    keys += _under(_ROLLOUT, "val_kwargs", "rollout_filter_ratio", "logprob_diff_warning")
+    yield (
+        True,
+        "nothing is trained or validated",
+        [*keys, _REF, "algorithm", "critic", "async_training", "distillation"],
+    )
+
+
+def _distillation_rules(config: Config) -> Iterator[_Rule]:
+    settings, loss = config.distillation, config.distillation.distillation_loss
+    yield not settings.enabled, "distillation.enabled is false", ["distillation"]
+    yield len(settings.teachers) == 1, _ONE_TEACHER, ["distillation.teacher_key"]
+    yield not settings.nnodes, "distillation.nnodes is 0", ["distillation.n_gpus_per_node"]
+    yield not loss.uses_top_k, f"{loss.loss_mode} does not use it", _under(LOSS_KEY, "topk", "log_prob_min_clamp")
+    clips = _under(LOSS_KEY, "clip_ratio", "clip_ratio_low", "clip_ratio_high")
+    yield not loss.use_policy_gradient, "use_policy_gradient is false", clips
+    of_rewards = _under(
+        "algorithm", "adv_estimator", *_ESTIMATOR_KEYS, "bi_level_gae", "use_kl_in_reward", "kl_penalty"
+    )
+    of_rewards += _under("algorithm", "kl_ctrl", "gdpo_reward_keys", "gdpo_reward_weights", "use_pf_ppo", "pf_ppo")
+    of_rewards += _under(
+        _ACTOR, "policy_loss", *_LOSS_KEYS, "entropy_coeff", "use_kl_loss", "kl_loss_coef", "kl_loss_type"
+    )
+    of_rewards += [_REF, "critic", f"{LOSS_KEY}.distillation_loss_coef"]
+    yield settings.enabled and not loss.use_task_rewards, "use_task_rewards is false", of_rewards
 
 
 def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
@@ -79,6 +131,7 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
     yield not has_pass, "the old log-probs need no pass of their own", log_prob_keys
     validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir")
     validation_keys += [f"{_ROLLOUT}.val_kwargs", *_under("data", "val_batch_size", "val_max_samples")]
+    validation_keys.append("trainer.test_each_epoch")
     yield not config.data.val_files, "there are no data.val_files", validation_keys
 
 
@@ -88,6 +141,10 @@ def _algorithm_rules(config: Config) -> Iterator[_Rule]:
     if (read := algorithm.traits.keys) is not None:
         for name in _ESTIMATOR_KEYS:
             yield name not in read, f"{estimator} does not use it", [f"algorithm.{name}"]
+    parts = _under("algorithm", "gdpo_reward_keys", "gdpo_reward_weights")
+    yield not algorithm.traits.needs_reward_parts, f"{estimator} does not use it", parts
+    yield not algorithm.use_pf_ppo, "use_pf_ppo is false", ["algorithm.pf_ppo"]
+    yield algorithm.pf_ppo.reweight_method != "pow", "reweight_method is not pow", ["algorithm.pf_ppo.weight_pow"]
     has_levels = "bi_level_gae" in (read or ())
     yield not has_levels, "only gae has two levels", _under("algorithm", "bi_level_gae", "high_level_gamma")
     yield not algorithm.bi_level_gae, "bi_level_gae is false", ["algorithm.high_level_gamma"]
@@ -206,7 +263,8 @@ def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     yield not data.shuffle, "data.shuffle is false", ["data.seed"]
     yield trainer.resume_mode != "resume_path", f"resume_mode is {trainer.resume_mode}", ["trainer.resume_from_path"]
     saving_keys = [*_under("trainer", "max_actor_ckpt_to_keep", "keep_hf_checkpoints"), f"{_ACTOR}.checkpoint"]
-    yield trainer.save_freq <= 0, "save_freq is off", saving_keys
-    saves_hf_model = trainer.save_freq > 0 and "hf_model" in config.actor_rollout_ref.actor.checkpoint.save_contents
+    saves = trainer.save_freq > 0 or config.kind == "sft"
+    yield not saves, "save_freq is off", saving_keys
+    saves_hf_model = saves and "hf_model" in config.actor_rollout_ref.actor.checkpoint.save_contents
     yield not (trainer.export_final or saves_hf_model), "nothing is exported", ["trainer.export_dtype"]
     yield "tensorboard" not in trainer.logger, "tensorboard is not in trainer.logger", ["trainer.tensorboard_dir"]

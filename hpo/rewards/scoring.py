@@ -133,6 +133,16 @@ class Scorer:
                 sample.accept(sample.trajectory.on_trained_tokens(scores))
 
 
+class NoScorer(Scorer):
+    """For a job that can do without rewards, on rows that nothing can score. An agent's own rewards still count."""
+
+    def _ask_manager(self, unscored: Sequence[Sample], given: torch.Tensor | None = None) -> None:
+        if given is not None:
+            return super()._ask_manager(unscored, given)
+        for sample in unscored:
+            sample.leave_unscored()
+
+
 def _unscored(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.token_scores is None and sample.error is None]
 

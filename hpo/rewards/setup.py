@@ -126,6 +126,19 @@ def rules_can_validate(records: Sequence[Record], config: Config) -> bool:
     return config.reward_model.reward_manager != "batch"
 
 
+def why_unscored(records: Sequence[Record], config: Config) -> str | None:
+    """Say why the default scorers cannot take these rows, if the job neither asks for a reward nor needs one."""
+    algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
+    has_filter = algorithm.filter_groups.enable or algorithm.group_filters or rollout.rollout_filter_ratio is not None
+    if config.learns_from_rewards or (has_filter and config.trains) or config.custom_reward_function.path:
+        return None
+    try:
+        check_rows_can_be_scored(records, config)
+    except DataError as error:
+        return str(error)
+    return None
+
+
 def check_rows_can_be_scored(records: Sequence[Record], config: Config) -> str | None:
     """Raise for a row that the reward cannot use. Return a remark for the user, or None."""
     if not _calls_function(config):

@@ -10,7 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from hpo.errors import escape_unencodable_output, printable
 from hpo.tracking.logger import Logger, Metrics, RunInfo
 
-_SHOWN = ("critic/score/mean", "response_length/mean", "actor/entropy", "actor/grad_norm", "timing_s/step")
+_SHOWN = (
+    *("critic/score/mean", "train/loss", "distillation/loss", "response_length/mean", "actor/entropy"),
+    *("actor/grad_norm", "train/grad_norm", "timing_s/step"),
+)
 _SHOWN_UNLESS_ZERO = ("reward/error_rate", "actor/skipped_updates", "critic/skipped_updates")
 
 
@@ -41,7 +44,7 @@ class ConsoleLogger(Logger):
             left = self._time_left(step)
             self._bar.update(self._task, completed=step, description=left)
             self._print(step, {name: metrics[name] for name in names}, "" if self._has_bar else f" - {left}")
-        if validation := {name: value for name, value in metrics.items() if name.startswith("val-core/")}:
+        if validation := {name: value for name, value in metrics.items() if name.startswith(("val-core/", "val/loss"))}:
             self._print(step, validation)
         if step == self._run.first_step:
             self._started = time.monotonic()  # The first validation says nothing about the pace of steps.

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from hpo.batch.building import build_batch, registered_columns
-from hpo.collect.collector import Collected, Collector
+from hpo.batch.building import build_batch, registered_columns, run_columns
+from hpo.collect.collector import Collected, EpisodeSource
 from hpo.collect.probe import Probe
 from hpo.collect.rollout import Rollout
 from hpo.config.schema import Config
@@ -24,12 +24,15 @@ from hpo.trainer.report.metrics import sample_metrics, timed
 from hpo.trainer.report.progress import IdleAlarm
 from hpo.trainer.report.reporter import Reporter
 from hpo.trainer.run_state import Position, RunState
-from hpo.trainer.validation import Validator
 from hpo.workers.actor import ActorWeights
 
 logger = logging.getLogger(__name__)
 
 _MANY_SAMPLES = 512
+
+
+class Validates(Protocol):
+    def validate(self, step: int, report: Reporter) -> Metrics: ...
 
 
 class _WholeStep(NamedTuple):
@@ -43,10 +46,10 @@ class _WholeStep(NamedTuple):
 @dataclass
 class Trainer:
     config: Config
-    rollout: Rollout
-    collector: Collector
+    rollout: Rollout | None  # SFT has no engine.
+    collector: EpisodeSource
     learner: Learner
-    validator: Validator | None
+    validator: Validates | None
     state: RunState
     report: Reporter
     profiling: Callable[[int], AbstractContextManager[None]]  # It is called with the step's number.
@@ -55,8 +58,9 @@ class Trainer:
     watching: Callable[[], AbstractContextManager[None]] = nullcontext  # It raises when a worker dies.
 
     def __post_init__(self) -> None:
-        self._probe = Probe(self.rollout) if self.config.async_training.max_staleness else None
+        self._probe = Probe(self.rollout) if self.rollout and self.config.async_training.max_staleness else None
         self._extra_columns = registered_columns(self.config)
+        self._run_columns = run_columns(self.config)
         self._idle_alarm = IdleAlarm()
         self._last: _WholeStep | None = None
 
@@ -86,15 +90,16 @@ class Trainer:
         metrics: Metrics = {"training/global_step": step}
         seed_global_generators(self.config.trainer.seed, "step", step)
         with self.profiling(step), timed(metrics, "step"):
-            with timed(metrics, "gen"):
+            with timed(metrics, "gen" if self.rollout else "data"):
                 if self._probe:
                     self._probe.start(step)
                 collected = self.collector.collect(later_steps=self.learner.total_steps - step)
                 if collected is None:
                     return None
-                batch = build_batch(collected.groups, self._extra_columns)
+                batch = build_batch(collected.groups, self._extra_columns, self._run_columns)
                 fresh = self._probe.fresh_rows(batch, version=self.step) if self._probe else None
-                self.rollout.suspend()
+                if self.rollout:
+                    self.rollout.suspend()
             self._measure_episodes(collected, metrics)
             if fresh is not None:
                 self.learner.compare_with_engine(fresh, step, metrics)
@@ -103,8 +108,9 @@ class Trainer:
             self.learner.update(batch, step, metrics)
             self.step, self._last = step, _WholeStep(metrics, self.state.position(), self.learner.optimizer_steps())
             self.report.training_samples(step, collected)  # Before the sync, since the step counts even if that fails.
-            with timed(metrics, "update_weights"):
-                self.rollout.resume_with(ActorWeights(self.learner.actor.workers), version=step)
+            if self.rollout:
+                with timed(metrics, "update_weights"):
+                    self.rollout.resume_with(ActorWeights(self.learner.actor.workers), version=step)
         metrics["perf/time_per_step"] = seconds = metrics["timing_s/step"]
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self.workers
         return metrics
@@ -112,8 +118,11 @@ class Trainer:
     def _measure_episodes(self, collected: Collected, metrics: Metrics) -> None:
         samples = [sample for group in collected.groups for sample in group.usable]
         metrics |= self.collector.metrics(collected) | sample_metrics(samples, self.config.data.max_prompt_length)
-        metrics["timing_s/gen"] -= collected.reward_seconds
-        metrics["timing_s/reward"] = collected.reward_seconds
+        if self.rollout:
+            metrics["timing_s/gen"] -= collected.reward_seconds
+            metrics["timing_s/reward"] = collected.reward_seconds
+        else:
+            del metrics["prompt_length/clip_ratio"]  # A chat's prompt has no cap of its own.
 
     def _is_due(self, every: int, phase: str, metrics: Metrics, is_last: bool = False) -> bool:
         """Return whether to validate or save at this step. A phase that the metrics show to be done is not repeated."""
@@ -164,7 +173,8 @@ class Trainer:
         if self._last is None:
             return
         metrics, position, optimizer_steps = self._last
-        self.rollout.abandon_episodes()
+        if self.rollout:
+            self.rollout.abandon_episodes()
         if "timing_s/save_checkpoint" not in metrics:
             if check_weights:
                 self.learner.check_unchanged_since(optimizer_steps)

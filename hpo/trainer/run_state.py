@@ -12,7 +12,7 @@ from hpo import atomic
 from hpo.background import start_in_thread
 from hpo.checkpoint.checkpoints import Checkpoints, TrainerState, write_state
 from hpo.checkpoint.compatibility import check_origin, settings_of
-from hpo.collect.collector import Collector
+from hpo.collect.collector import EpisodeSource
 from hpo.config.schema import Config
 from hpo.errors import CheckpointError, HpoError
 from hpo.single_controller import WorkerGroup
@@ -38,7 +38,7 @@ class RunState:
     config: Config
     checkpoints: Checkpoints
     learner: Learner
-    collector: Collector
+    collector: EpisodeSource
     _saving: Future[None] | None = None
 
     def _trained_roles(self) -> dict[str, Role]:

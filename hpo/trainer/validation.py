@@ -1,6 +1,7 @@
 """Scoring the policy on the validation prompts."""
 
 import asyncio
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpo.batch.groups import Group, Sample, all_samples
@@ -19,8 +20,16 @@ from hpo.trainer.validation_metrics import validation_metrics
 class Validator:
     """Scores the policy on the validation set, always with the same noise, so that only the weights move the score."""
 
-    def __init__(self, config: Config, dataset: PromptDataset, rollout: Rollout, scorer: Scorer) -> None:
-        self._dataset, self._rollout, self._scorer = dataset, rollout, scorer
+    def __init__(
+        self,
+        config: Config,
+        dataset: PromptDataset,
+        rollout: Rollout,
+        scorer: Scorer,
+        measure: Callable[[Sequence[Group]], Metrics] | None = None,
+    ) -> None:
+        """`measure` gives further metrics of the validation's episodes."""
+        self._dataset, self._rollout, self._scorer, self._measure = dataset, rollout, scorer, measure
         self._prompts = PromptLoader(dataset, all_at_once=rollout.engine.reproducible)
         self._n = config.actor_rollout_ref.rollout.val_kwargs.n
         self._batch_size = config.data.val_batch_size or len(dataset)
@@ -31,9 +40,10 @@ class Validator:
         with timed(metrics, "testing"):
             groups = self._scored_groups()
             sources = [group.samples[0].prompt.fields["data_source"] for group in groups]
-            results = [[_result(sample) for sample in group.samples] for group in groups]
+            results = [[_result(each) for each in group.samples if not each.is_unscored] for group in groups]
             metrics |= validation_metrics(sources, results, self._n, self._is_greedy)
             metrics |= self._rollout.agent_metrics(groups, validation=True)
+            metrics |= self._measure(groups) if self._measure else {}
         report.validation_samples(step, groups)
         return metrics | {"val-aux/error_rate": self._check_errors(groups)}
 

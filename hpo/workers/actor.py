@@ -3,16 +3,20 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpo.algorithms.aggregation import agg_loss, policy_loss_share
+from hpo.algorithms import distillation
+from hpo.algorithms.aggregation import LossTotals, agg_loss, policy_loss_share
 from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
 from hpo.algorithms.losses import get_policy_loss_fn
+from hpo.algorithms.masked import masked_mean
 from hpo.batch.batch import Batch
 from hpo.checkpoint.background_save import writing
 from hpo.checkpoint.exporting import DESCRIPTION_FOLDER, describe_model, export_model
@@ -24,13 +28,15 @@ from hpo.models.gathering import gather_all, weight_buckets
 from hpo.models.routing import routers_of
 from hpo.models.row_routing import ReplayRows
 from hpo.models.sliced_loading import SlicedLoader
-from hpo.models.token_models import PolicyModel, Rows
+from hpo.models.token_models import HeadQuery, PolicyModel, Rows
 from hpo.plan.layout import Layout
 from hpo.plan.precision import export_dtype
 from hpo.protocol import DataProto
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
 from hpo.workers.model_worker import MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
+
+_OUTPUTS = (Batch.log_probs, Batch.entropy)
 
 
 class ActorWorker(TrainedWorker):
@@ -48,10 +54,14 @@ class ActorWorker(TrainedWorker):
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
         self._correction = correction = config.algorithm.rollout_correction
         self._is_weighted = bool(correction.level or (correction.bypass_mode and correction.rollout_rs))
-        if self._is_weighted and "rollout_is_weights" not in inspect.signature(self._policy_loss).parameters:
+        takes_weights = "rollout_is_weights" in inspect.signature(self._policy_loss).parameters
+        if self._is_weighted and config.learns_from_rewards and not takes_weights:
             raise ConfigError(
                 f"Rollout correction needs the {roles.actor.policy_loss.loss_mode} loss to take rollout_is_weights."
             )
+        self._distillation = config.distillation.distillation_loss if config.distillation.enabled else None
+        if not config.learns_from_rewards and self._distillation:
+            self.loss_metric = "distillation/loss"
         traits = roles.actor.policy_loss.traits
         self._declared_columns = (*traits.columns, *[Batch.chosen] * traits.chooses_tokens)
         # A loss written for verl expects numbers on both sides.
@@ -65,11 +75,11 @@ class ActorWorker(TrainedWorker):
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_prob(self, data: DataProto) -> DataProto:
-        return self._infer(data, self._forward)
+        return self._infer(data, self._old_policy_forward)
 
     @register(Dispatch.DP_COMPUTE)
     def compute_log_prob_and_experts(self, data: DataProto) -> DataProto:
-        return self._infer(data, self._forward, records_experts=True)
+        return self._infer(data, self._old_policy_forward, records_experts=True)
 
     @register(Dispatch.DP_COMPUTE)
     def compute_ref_log_prob(self, data: DataProto) -> DataProto:
@@ -77,29 +87,84 @@ class ActorWorker(TrainedWorker):
         with lora.adapter_off(self.module.model):
             return self._infer(data, lambda rows: {Batch.ref_log_prob: self._forward(rows)[Batch.log_probs]})
 
+    @register(Dispatch.DP_COMPUTE)
+    def compute_distillation_loss(self, data: DataProto) -> DataProto:
+        def losses(micro: MicroBatch) -> dict[str, Tensor]:
+            if not micro.places:
+                return self._forward(micro.rows)
+            return {Batch.distillation_loss: self._against_teacher(micro)[1].losses}
+
+        return self._infer_micro_batches(data, losses)
+
+    def _run(self, rows: Rows, query: HeadQuery | None = None) -> tuple[Tensor, ...]:
+        return self.module(rows, self.config.actor_rollout_ref.rollout.temperature, query)
+
     def _forward(self, rows: Rows) -> dict[str, Tensor]:
-        log_probs, entropy = self.module(rows, self.config.actor_rollout_ref.rollout.temperature)
-        return {Batch.log_probs: log_probs, Batch.entropy: entropy}
+        return dict(zip(_OUTPUTS, self._run(rows), strict=True))
+
+    def _old_policy_forward(self, rows: Rows) -> dict[str, Tensor]:
+        if Batch.sum_pi_squared not in self.config.declared_columns:
+            return self._forward(rows)
+        query = HeadQuery(summarise=lambda log_softmax: log_softmax.mul(2).exp_().sum(-1))
+        return dict(zip((*_OUTPUTS, Batch.sum_pi_squared), self._run(rows, query), strict=True))
+
+    def _against_teacher(self, micro: MicroBatch) -> tuple[dict[str, Tensor], distillation.TokenLosses]:
+        """Return the outputs of one forward pass, and each token's distance from its teacher."""
+        settings = self.config.distillation.distillation_loss
+        if not settings.uses_top_k:
+            outputs, teacher = self._forward(micro.rows), micro.padded(Batch.distillation_log_probs)
+            return outputs, distillation.sampled_token_losses(outputs[Batch.log_probs], teacher, settings)
+        ids, teacher = micro.padded(Batch.distillation_top_ids).long(), micro.padded(Batch.distillation_top_log_probs)
+        query = HeadQuery(ids, lambda log_softmax: log_softmax.topk(ids.shape[-1]).indices.float())
+        log_probs, entropy, own_ids = self._run(micro.rows, query)
+        losses = distillation.top_k_losses(log_probs[..., 1:], teacher, settings)
+        losses.statistics["overlap_ratio"] = distillation.overlap_ratio(own_ids.long(), ids)
+        return {Batch.log_probs: log_probs[..., 0], Batch.entropy: entropy}, losses
 
     def loss_columns(self) -> tuple[str, ...]:
-        correction, has_ratio = self._correction, self._loss_config.policy_loss.traits.has_ratio
+        correction, of_rewards = self._correction, self.config.learns_from_rewards
         is_read = {
-            Batch.old_log_probs: (has_ratio or correction.is_on) and not correction.bypass_mode,
-            Batch.ref_log_prob: self._loss_config.use_kl_loss,
+            Batch.advantages: of_rewards,
+            Batch.old_log_probs: (self.config.has_ratio or correction.is_on) and not correction.bypass_mode,
+            Batch.ref_log_prob: of_rewards and self._loss_config.use_kl_loss,
             Batch.rollout_log_probs: correction.is_on,
             Batch.rollout_is_weights: self._is_weighted and correction.needs_whole_batch,
         }
         optional = (column for column, read in is_read.items() if read)
-        return Batch.episode_tokens, Batch.advantages, *optional, *self._declared_columns
+        of_teacher = Batch.teacher_columns(self._distillation.uses_top_k) if self._distillation else ()
+        return Batch.episode_tokens, *optional, *(self._declared_columns if of_rewards else ()), *of_teacher
 
     def _loss(self, micro: MicroBatch) -> MicroLoss:
         actor, totals = self._loss_config, micro.totals()
         totals = replace(totals, response_length=actor.loss_scale_factor or totals.response_length)
-        outputs = self._forward(micro.rows)
-        log_probs, mask, mode = outputs[Batch.log_probs], micro.rows.mask.long(), actor.loss_agg_mode
-        tensors = {"log_prob": log_probs, "advantages": micro.padded(Batch.advantages), "response_mask": mask}
-        tensors |= self._old_policy(micro, log_probs.detach())
-        tensors |= {name: micro.padded(name) for name in self._declared_columns}
+        outputs, distances = self._against_teacher(micro) if self._distillation else (self._forward(micro.rows), None)
+        policy = {"log_prob": outputs[Batch.log_probs], "response_mask": micro.rows.mask.long()}
+        policy |= self._old_policy(micro, outputs[Batch.log_probs].detach())
+        terms = [self._reward_term(micro, outputs, policy, totals)] if self.config.learns_from_rewards else []
+        terms += [self._teacher_term(distances, policy, totals)] if distances else []
+        result = replace(reduce(add, terms), columns=outputs)
+        if isinstance(micro.rows.routing, ReplayRows):
+            result.means["actor/router_overruled"] = micro.rows.routing.overruled_share()
+        return result
+
+    def _teacher_term(
+        self, distances: distillation.TokenLosses, policy: dict[str, Tensor], totals: LossTotals
+    ) -> MicroLoss:
+        settings = self.config.distillation.distillation_loss
+        mask, mode = policy["response_mask"], self._loss_config.loss_agg_mode
+        loss, means = distillation.distillation_loss(distances.losses, policy, mode, settings, totals)
+        means |= {f"distillation/{name}": masked_mean(each, mask).item() for name, each in distances.statistics.items()}
+        trained = distances.losses.detach()[mask.bool()]
+        extremes = torch.stack(trained.aminmax()).tolist() if len(trained) else []
+        weight = settings.distillation_loss_coef if settings.use_task_rewards else 1
+        return MicroLoss(weight * loss, {"distillation/loss": loss.item()}, means, {}, {"distillation/loss": extremes})
+
+    def _reward_term(
+        self, micro: MicroBatch, outputs: dict[str, Tensor], policy: dict[str, Tensor], totals: LossTotals
+    ) -> MicroLoss:
+        actor, log_probs, mask = self._loss_config, policy["log_prob"], policy["response_mask"]
+        tensors = policy | {name: micro.padded(name) for name in (Batch.advantages, *self._declared_columns)}
+        mode = actor.loss_agg_mode
         loss, means = policy_loss_share(self._policy_loss, tensors, mode, actor, totals)
         shares = {"actor/pg_loss": loss.item()}
         if actor.entropy_coeff:
@@ -110,9 +175,7 @@ class ActorWorker(TrainedWorker):
             )
             loss = loss + actor.kl_loss_coef * kl
             shares["actor/kl_loss"] = kl.item()
-        if isinstance(micro.rows.routing, ReplayRows):
-            means = {**means, "actor/router_overruled": micro.rows.routing.overruled_share()}
-        return MicroLoss(loss, shares, means, outputs)
+        return MicroLoss(loss, shares, dict(means))
 
     def _old_policy(self, micro: MicroBatch, current: Tensor) -> dict[str, Tensor]:
         """Return the log-probs that the loss measures its ratio against, and any weights of rollout correction."""

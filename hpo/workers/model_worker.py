@@ -218,16 +218,22 @@ class ModelWorker(Worker, ABC):
         shares = data.meta_info.get("share_prefix", True)
         return PassImages(self._images, most_tokens, self.is_sharded, shares).by_micro_batch(shown)
 
-    @torch.no_grad()
     def _infer(
         self, data: DataProto, forward: Callable[[Rows], dict[str, Tensor]], records_experts: bool = False
+    ) -> DataProto:
+        return self._infer_micro_batches(data, lambda micro: forward(micro.rows), records_experts)
+
+    @torch.no_grad()
+    def _infer_micro_batches(
+        self, data: DataProto, forward: Callable[[MicroBatch], dict[str, Tensor]], records_experts: bool = False
     ) -> DataProto:
         self._fetch_weights()
         results = TokenColumns(data, self.rank)
         with self._running(data):
             for micro in self._micro_batches(data):
                 record = RecordRows() if records_experts else None
-                results.add(micro, forward(replace(micro.rows, routing=record) if record else micro.rows))
+                run = replace(micro, rows=replace(micro.rows, routing=record)) if record else micro
+                results.add(micro, forward(run))
                 if record:
                     results.add_experts(micro, record)
         reshard(self.module)

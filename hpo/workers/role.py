@@ -44,9 +44,9 @@ class Role:
         self._response_length = response_length
         self._traits: ModelTraits = workers.traits()
 
-    def infer(self, method: str, batch: DataProto, batching: Batching) -> Batch:
-        """Return the columns that a worker method computes without gradients."""
-        result = self._call(method, self._inputs(method, Batch.of(batch)), batching)
+    def infer(self, method: str, batch: DataProto, batching: Batching, columns: Sequence[str] = ()) -> Batch:
+        """Return the columns that a worker method computes without gradients. It also gets `columns`."""
+        result = self._call(method, self._inputs(method, Batch.of(batch), columns), batching)
         self.workers.end_phase()
         return result.columns
 
@@ -58,7 +58,7 @@ class Role:
         if updates.epochs == 1 and not mini_batch_of.any() and not batch.has(Batch.old_log_probs):
             # In a lone update the weights have not moved yet, so its own forward pass gives the old log-probs.
             loss_columns = tuple(name for name in loss_columns if name != Batch.old_log_probs)
-        trained, history = Trained(), defaultdict[str, list[float]](list)
+        trained, history, extremes = Trained(), defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
         for epoch in range(updates.epochs):
             for number in range(mini_batch_of.max() + 1):
                 members = mini_batch_of == number
@@ -68,6 +68,8 @@ class Role:
                 result = self._call("update", data, updates.batching)
                 for name, value in _metrics(result.reports, updates.batching.split.size).items():
                     history[name].append(value)
+                for name, value in chain(*(report["extremes"] for report in result.reports)):
+                    extremes[name].append(value)
                 trained.tokens += sum(report["tokens"] for report in result.reports)
                 trained.flops += result.flops
                 trained.tokens_saved += result.tokens_saved
@@ -76,6 +78,8 @@ class Role:
         self.workers.end_phase()
         for name, values in history.items():
             trained.metrics[name] = sum(values) if name.endswith("/skipped_updates") else fmean(values)
+        for name, values in extremes.items():
+            trained.metrics |= {f"{name}_min": min(values), f"{name}_max": max(values)}
         return trained
 
     def _inputs(self, method: str, batch: Batch, loss_columns: Sequence[str] = ()) -> Batch:

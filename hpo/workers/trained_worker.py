@@ -43,6 +43,11 @@ class MicroLoss:
     shares: dict[str, float]  # Metrics that add up over micro-batches, as the loss does.
     means: dict[str, float]  # Metrics that are means over tokens.
     columns: dict[str, Tensor] = field(default_factory=dict)
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # Values of which the least and greatest are logged.
+
+    def __add__(self, other: "MicroLoss") -> "MicroLoss":
+        metrics = (self.shares | other.shares, self.means | other.means)
+        return MicroLoss(self.loss + other.loss, *metrics, self.columns | other.columns, self.ranges | other.ranges)
 
 
 class TrainedWorker(ModelWorker):
@@ -110,7 +115,7 @@ class TrainedWorker(ModelWorker):
     def _accumulate_gradients(self, data: DataProto) -> DataProto:
         columns, shares = TokenColumns(data, self.rank), defaultdict[str, float](float)
         shares[self.loss_metric] = 0.0  # The metric is reported even when no row runs.
-        tokens_before = self.module.tokens_computed
+        tokens_before, extremes = self.module.tokens_computed, []
         for number, micro in enumerate(self._micro_batches(data), 1):
             if isinstance(self.module, FSDPModule):  # With hybrid sharding, the copies meet once a mini-batch.
                 self.module.set_requires_all_reduce(number == len(data.meta_info["micro_batches"]))
@@ -125,7 +130,8 @@ class TrainedWorker(ModelWorker):
             for name, value in result.means.items():
                 shares[name] += float(value) * weight
             columns.add(micro, result.columns)
-        work = {"shares": dict(shares), "tokens": self.module.tokens_computed - tokens_before}
+            extremes += [(name, value) for name, values in result.ranges.items() for value in values]
+        work = {"shares": dict(shares), "tokens": self.module.tokens_computed - tokens_before, "extremes": extremes}
         return DataProto(non_tensor_batch=columns.columns, meta_info=work)
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ from hpo.parallel import flops
 from tests.support import tiny
 from tests.support.fake_cuda.jobs import run_job
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, without_timing
+from tests.support.sft import SFTJob
 from tests.support.steps import ALL_TERMS, GAE
 from tests.support.vision import image_settings
 
@@ -29,6 +30,11 @@ JOBS = {
     "the engine's experts": ("qwen3_moe", [f"{ACTOR}.router_replay.mode=R3"], True),
     "weights in bf16": ("qwen2", [f"{ACTOR}.fsdp_config.model_dtype=bf16", TWO_STEPS], True),
     "chosen tokens": ("mistral", [f"{ACTOR}.policy_loss.loss_mode=clip_cov", f"{MODEL}.share_prefix=false"], True),
+    "a token baseline": (
+        "llama",
+        ["algorithm.adv_estimator=optimal_token_baseline", f"{ACTOR}.policy_loss.loss_mode=dppo_kl"],
+        True,
+    ),
     "the plain path": ("soft_cap", [GAE, f"{ROLLOUT}.n=1"], False),
 }
 
@@ -67,6 +73,23 @@ def test_a_turn_is_trained_at_its_own_temperature(gpu, job, model_folder, model)
     """
     settings = [f"{MODEL}.path={model_folder(model)}", f"{ROLLOUT}.agent.path={job.write('hot.py', code)}"]
     assert_trained(gpu(run_job, job, *settings, SHORT, ONE_STEP, *ALL_TERMS).metrics)
+
+
+@pytest.mark.parametrize("mode", ["k3", "forward_kl_topk"])
+def test_a_job_distils_in_bf16(gpu, job, model_folder, mode):
+    settings = ["distillation.enabled=true", f"distillation.distillation_loss.loss_mode={mode}", SHORT, ONE_STEP]
+    settings.append(f"distillation.teacher_models={{teacher_model: {{model_path: {model_folder('granite')}}}}}")
+    run = gpu(run_job, job, *settings, f"data.val_files={job.data}", "data.val_max_samples=2")
+    assert_trained(run.metrics[1:])
+    assert run.metrics[0]["val-core/distillation/loss"] > 0 and run.metrics[1]["distillation/loss"] > 0
+
+
+def test_sft_in_bf16_has_about_the_loss_that_a_cpu_has(gpu, tmp_path, model_folder):
+    job = SFTJob(tmp_path, model_folder())
+    settings = [ONE_STEP, f"data.val_files={job.data}"]
+    run, (want,) = gpu(run_job, job, *settings), job.run(*settings, name="cpu")
+    assert run.kernel_calls.keys() == FUSED
+    assert all(run.metrics[0][name] == pytest.approx(want[name], rel=0.02) for name in ("train/loss", "val/loss"))
 
 
 def test_in_fp32_a_job_is_the_one_that_a_cpu_runs(gpu, job):

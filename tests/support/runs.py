@@ -35,9 +35,9 @@ needs_namespaces = pytest.mark.skipif(
 )
 
 
-def quick_config(overrides):
+def quick_config(overrides, schema=Config):
     """What `load_config` gives for plain overrides, without the half second that Hydra takes."""
-    config = Config()
+    config = schema()
     for override in overrides:
         name, _, text = override.partition("=")
         *parents, leaf = name.split(".")
@@ -72,7 +72,7 @@ def read_jsonl(path):
 
 
 def without_timing(metrics):
-    clocked = ("timing_s/", "perf/mfu", "perf/throughput", "perf/time_per_step")
+    clocked = ("timing_s/", "perf/mfu", "train/mfu", "perf/throughput", "perf/time_per_step")
     return [{name: value for name, value in row.items() if not name.startswith(clocked)} for row in metrics]
 
 

@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 
-from hpo.batch.building import build_batch
+from hpo.batch.building import build_batch, run_columns
 from hpo.batch.groups import Group
 from hpo.parallel import sharding
 from hpo.plan.layout import resolve_layout
 from hpo.plan.passes import resolve_passes
+from hpo.plan.roles import teacher_roles
 from hpo.seeding import derive_seed
 from hpo.single_controller import InlineWorkerGroup
 from hpo.trainer.learn.advantages import Advantages
@@ -16,6 +17,7 @@ from hpo.workers.actor import ActorWorker
 from hpo.workers.critic import CriticWorker
 from hpo.workers.reference import ReferenceWorker
 from hpo.workers.role import Role
+from hpo.workers.teacher import TeacherWorker
 from tests.support import scripted
 from tests.support.runs import ACTOR, MODEL, quick_config
 
@@ -101,12 +103,16 @@ class Step:
             if role:
                 role.workers.execute_all_sync("perturb", only)
         reference = reference or (actor if config.needs_reference else None)
-        self.learner = Learner(config, resolve_passes(config, layout), 10, actor, reference, critic, Advantages(config))
+        teachers = {
+            each.name: Role(start(TeacherWorker, config, layout, each.name), 10) for each in teacher_roles(config)
+        }
+        passes = resolve_passes(config, layout)
+        self.learner = Learner(config, passes, 10, actor, reference, critic, Advantages(config), teachers)
         if groups != []:
             self.learn(groups or make_groups(), step)
 
     def learn(self, groups, step):
-        self.batch, self.metrics = build_batch(groups), {}
+        self.batch, self.metrics = build_batch(groups, (), run_columns(self.config)), {}
         for phase in (self.learner.score, self.learner.estimate_advantages, self.learner.update):
             phase(self.batch, step, self.metrics)
 

@@ -5,9 +5,11 @@ const MOST_BARS = 120;
 const SMOOTH_ABOVE = 200; // Points.
 const STEP_PHASES = {
   gen: ["generation", COLOURS[0]],
+  data: ["reading the data", COLOURS[0]],
   reward: ["reward", COLOURS[5]],
   old_log_prob: ["old log-probs", COLOURS[6]],
   ref: ["reference", COLOURS[4]],
+  teacher: ["teacher", "#4f8c8a"],
   values: ["values", COLOURS[8]],
   adv: ["advantages", "#8c6d4f"],
   update_critic: ["critic update", COLOURS[3]],

@@ -17,8 +17,11 @@ function standing(episode, group) {
   return episode.score > group.mean ? "above" : episode.score < group.mean ? "below" : "level";
 }
 
-const scoreView = (episode, group) =>
-  span(`score ${standing(episode, group)}`, episode.score === null ? "failed" : number(episode.score));
+// Without an error, a missing score means that the run has no rewards.
+const scoreText = (score, episodes) =>
+  score !== null ? number(score) : episodes.some((episode) => episode.error) ? "failed" : "–";
+
+const scoreView = (episode, group) => span(`score ${standing(episode, group)}`, scoreText(episode.score, [episode]));
 
 function episodeView(episode, group) {
   const facts = [
@@ -60,7 +63,7 @@ function groupView(group) {
 
 function groupButton(group, index, isCurrent) {
   const dots = group.episodes.map((episode) => el("i", { class: `dot ${standing(episode, group)}` }));
-  const score = span("muted", group.mean === null ? "failed" : number(group.mean));
+  const score = span("muted", scoreText(group.mean, group.episodes));
   return button("group", index, { "aria-pressed": `${isCurrent}` }, div("spread", el("b", {}, group.uid), score), dots);
 }
 

@@ -23,10 +23,10 @@ function tokensSaved(run) {
 
 function summary(run) {
   const steps = finite(seriesOf(run, "timing_s/step"));
+  const headlines = ["Reward", "Loss", "Validation"].filter((title) => title in charts);
   const figures = {
     Step: run.last_step.toLocaleString("en"),
-    Reward: firstAndLast(run, "Reward"),
-    Validation: firstAndLast(run, "Validation"),
+    ...Object.fromEntries(headlines.map((title) => [title, firstAndLast(run, title)])),
     "Tokens saved": tokensSaved(run),
     "Mean step": steps.length ? duration(mean(steps.map(([, seconds]) => seconds))) : "–",
     Time: duration(spent(phaseTimes(run), ...Object.keys(PHASES))),

@@ -20,7 +20,8 @@ from hpo.tracking.terminal import warn
 # Each chart offers the metrics that match its patterns, and starts with the first.
 _CHARTS = {
     "Reward": ("critic/score/mean", "critic/rewards/mean", "reward/*/mean", "reward/error_rate"),
-    "Validation": ("val-core/*/mean@*", "val-core/*", "val-env/*"),
+    "Loss": ("train/loss", "distillation/loss", "distillation/*"),
+    "Validation": ("val-core/*/mean@*", "val-core/*", "val-env/*", "val/loss"),
     "Length": ("response_length/mean", "response_length/*", "prompt_length/mean", "episode/turns/mean"),
     "Entropy": ("actor/entropy",),
     "KL": ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl", "rollout_corr/kl"),
@@ -51,6 +52,8 @@ def read_runs(folders: Sequence[Path]) -> dict[str, Any]:
         title: list(dict.fromkeys(name for pattern in patterns for name in names if fnmatchcase(name, pattern)))
         for title, patterns in _CHARTS.items()
     }
+    # A run that has a loss to watch may have no reward and no engine.
+    charts = {title: own for title, own in charts.items() if own or (title != "Loss" and not charts["Loss"])}
     shown = {name for chart in charts.values() for name in chart}
     shown |= {name for name in names if name.startswith(("timing_s/", "perf/tokens_"))}
     runs = [

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from hpo.algorithms.advantages import Estimate, compute_bi_level_gae_advantage_return, get_adv_estimator_fn
+from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
 from hpo.batch.batch import Batch
+from hpo.batch.building import reward_part_column
 from hpo.batch.episodes import Episodes
 from hpo.config.schema import Config
 from hpo.errors import HpoError
 from hpo.protocol import object_column
+from hpo.trainer.learn.correction import log_ratio_and_mask
 from hpo.trainer.learn.estimator_views import OneLine, Padded, view_for
 
 
@@ -28,6 +31,7 @@ class Advantages:
             self._estimator = partial(
                 compute_bi_level_gae_advantage_return, high_level_gamma=self._config.high_level_gamma
             )
+        self._reads_old_log_probs = Batch.old_log_probs in self._traits.columns
         self.kl_controller = get_kl_controller(self._config.kl_ctrl)
 
     def kl(self, episodes: Episodes) -> Tensor:
@@ -66,6 +70,13 @@ class Advantages:
         batch.returns = batch.advantages if returns is advantages else view.to_rows(returns, seen_mask, masks)
         return metrics
 
+    def _reward_parts(self, episodes: Episodes) -> Tensor:
+        parts = np.stack([episodes.first(reward_part_column(name)) for name in self._config.gdpo_reward_keys], axis=1)
+        if self._compares_samples:  # As with the score, a sample whose siblings all failed has no advantage.
+            sizes = Counter(uids := episodes.first(Batch.uid))
+            parts[[sizes[uid] == 1 for uid in uids]] = 0
+        return torch.from_numpy(parts)
+
     def _estimate(self, batch: Batch, view: Padded, arguments: dict[str, Any]) -> Estimate:
         """Call the estimator with its declared columns, and with those of verl's arguments that it takes."""
         episodes, parameters = view.episodes, inspect.signature(self._estimator).parameters
@@ -79,6 +90,14 @@ class Advantages:
             arguments["reward_baselines"] = seen(Batch.reward_baseline)
         if self._traits.needs_critic:
             arguments |= {"values": seen(Batch.values), "gamma": self._config.gamma, "lam": self._config.lam}
+        if self._traits.needs_reward_parts:
+            arguments["reward_parts"] = self._reward_parts(episodes)
+        correction = self._config.rollout_correction
+        if "rollout_is_weights" in parameters and correction.level and self._reads_old_log_probs:
+            weights, _ = rollout_correction(
+                *log_ratio_and_mask(episodes, Batch.old_log_probs), correction, episodes.lengths
+            )
+            arguments["rollout_is_weights"] = view.of(weights)
         if "turn_ends" in parameters:
             arguments["turn_ends"] = seen(Batch.turn_ends)
         if isinstance(view, OneLine):

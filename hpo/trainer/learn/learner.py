@@ -23,7 +23,9 @@ from hpo.seeding import derive_seed
 from hpo.tracking.logger import Metrics
 from hpo.trainer.learn.advantages import Advantages
 from hpo.trainer.learn.correction import correct, log_ratio_and_mask, measure_correction
+from hpo.trainer.learn.resampling import resample
 from hpo.trainer.learn.schedule import learning_rate
+from hpo.trainer.learn.teachers import Teachers
 from hpo.trainer.learn.token_choice import add_chosen_tokens
 from hpo.trainer.report.metrics import batch_metrics, engine_gap_metrics, policy_metrics, timed
 from hpo.workers.role import Role, mini_batch_numbers
@@ -42,7 +44,12 @@ class Learner:
     reference: Role | None
     critic: Role | None
     advantages: Advantages
-    other_roles: Mapping[str, Role] = field(default_factory=dict)  # The frozen roles of plug-ins, by name.
+    other_roles: Mapping[str, Role] = field(default_factory=dict)  # The teachers and plug-ins' roles, by name.
+
+    @property
+    def teachers(self) -> Teachers | None:
+        is_on = self.config.distillation.enabled
+        return Teachers(self.config, self.passes, self.actor, self.other_roles) if is_on else None
 
     def score(self, batch: Batch, step: int, metrics: Metrics) -> None:
         """Add what the advantages and the losses need from the models as they are now."""
@@ -60,11 +67,17 @@ class Learner:
             if role and spec.column and not batch.has(spec.column):
                 with timed(metrics, spec.timing or name):
                     batch.add(spec.column, role.infer(spec.method, batch, self.passes.of(name)).column(spec.column))
+        if self.teachers and step >= self.config.trainer.critic_warmup:
+            with timed(metrics, "teacher"):
+                self.teachers.score(batch)
 
     def estimate_advantages(self, batch: Batch, step: int, metrics: Metrics) -> None:
-        with timed(metrics, "adv"):
-            metrics |= self.advantages.add_to(batch)
+        if self.config.learns_from_rewards:
+            with timed(metrics, "adv"):
+                metrics |= self.advantages.add_to(batch)
         metrics |= batch_metrics(batch, version=step - 1)
+        if self.config.learns_from_rewards and self.config.algorithm.use_pf_ppo:
+            resample(batch, self.config.algorithm.pf_ppo, derive_seed(self.config.trainer.seed, "pf_ppo", step))
 
     def update(self, batch: Batch, step: int, metrics: Metrics) -> None:
         """Train the critic, and then the actor on the rows that have a gradient."""
@@ -136,6 +149,8 @@ class Learner:
             log_ratio, mask = log_ratio_and_mask(Episodes(batch), Batch.old_log_probs)
             lengths = torch.tensor([*map(len, batch.response_ids)])
             batch.meta_info["mean_weight"] = mean_weight(log_ratio, mask, correction, lengths)
+        if not self.config.learns_from_rewards:
+            return runs
         if loss.traits.chooses_tokens:
             seed = derive_seed(self.config.trainer.seed, "chosen tokens", step)
             add_chosen_tokens(batch, mini_batch_numbers(batch, self.passes.actor), loss, seed)
@@ -144,12 +159,15 @@ class Learner:
     def _add_old_log_probs(self, batch: Batch, wanted: np.ndarray, step: int, metrics: Metrics) -> None:
         rows = self._with_log_probs(batch[wanted], metrics, self._old_pass_method)
         metrics |= self._against_engine(rows, step)
-        batch.old_log_probs = np.full(len(batch), None)
-        batch.old_log_probs[wanted] = rows.log_probs
+        kept = {Batch.old_log_probs: rows.log_probs}
+        if rows.has(Batch.sum_pi_squared):
+            kept[Batch.sum_pi_squared] = rows.sum_pi_squared
         if records_experts(self.config, self.passes):
             share_in_batch(rows)  # Rounding may have routed a token differently in two micro-batches.
-            batch.experts = np.full(len(batch), None)
-            batch.experts[wanted] = rows.experts
+            kept[Batch.experts] = rows.experts
+        for name, values in kept.items():
+            batch.add(name, np.full(len(batch), None))
+            batch.column(name)[wanted] = values
 
     @property
     def _old_pass_method(self) -> str:
@@ -176,7 +194,7 @@ class Learner:
         with timed(metrics, "update_actor"):
             trained = self.actor.train(batch, self.passes.actor, lr, runs)
         metrics |= trained.metrics
-        if actor.use_kl_loss:
+        if actor.use_kl_loss and self.config.learns_from_rewards:
             metrics["actor/kl_coef"] = actor.kl_loss_coef
         metrics["perf/tokens_computed"] = trained.tokens
         metrics["perf/tokens_saved"] = trained.tokens_saved

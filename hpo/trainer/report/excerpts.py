@@ -43,7 +43,7 @@ def excerpts(groups: Sequence[Group], tokenizer: Any, trains: bool) -> list[dict
 def _group(group: Group, tokenizer: Any, trained: list[Sample], thumbnails: int) -> dict[str, Any]:
     samples, prompt = _across_scores(group.samples_and_baseline), group.samples[0].prompt
     prompt_ids = next((row.prompt_ids for sample in samples for row in sample.trajectory.rows), prompt.token_ids)
-    scores = [sample.score for sample in group.samples if not sample.is_dropped]
+    scores = [sample.score for sample in group.samples if sample.shown_score is not None]
     known = by_key(prompt.images) | {key: each for sample in samples for key, each in sample.trajectory.images.items()}
     pictures, episodes = GroupPictures(tokenizer, known), []
     shared = _decoded(_Part("context", prompt_ids), _PROMPT_TOKENS, pictures)
@@ -73,7 +73,7 @@ def _across_scores(samples: list[Sample]) -> list[Sample]:
 def _episode(sample: Sample) -> dict[str, Any]:
     trajectory, extras = sample.trajectory, islice(sample.extras.items(), _EXTRAS)
     return {
-        "score": None if sample.is_dropped else sample.score,
+        "score": sample.shown_score,
         "error": sample.error and redact_message(_shortened(sample.error, 2000)),
         "tokens": trajectory.length_with(),
         "turns": len(trajectory.turns),

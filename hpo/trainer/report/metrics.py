@@ -52,9 +52,10 @@ def _spread(name: str, values: Any) -> Metrics:
 
 def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics:
     trajectories = [sample.trajectory for sample in samples]
+    scores = [sample.score for sample in samples if not sample.is_unscored]
     prompt_lengths = [len(each.rows[0].prompt_ids) for each in trajectories]
     metrics = {
-        **_spread("critic/score", [sample.score for sample in samples]),
+        **(_spread("critic/score", scores) if scores else {}),
         **_spread("response_length", [each.length_with() for each in trajectories]),
         "response_length/clip_ratio": fmean(
             each.stop_reason is StopReason.LENGTH or each.limit == "length" for each in trajectories
@@ -76,14 +77,15 @@ def sample_metrics(samples: Sequence[Sample], max_prompt_length: int) -> Metrics
 def batch_metrics(batch: Batch, version: int) -> Metrics:
     """Return the statistics of the batch's columns. `version` is that of the weights which are about to be updated."""
     ages = _Summary(version - each[each >= 0] for (each,) in batch.trained_blocks(Batch.versions))
+    metrics = {"rollout/staleness_max": int(ages.max), "rollout/staleness_mean": ages.mean}
+    if not batch.has(Batch.advantages):
+        return metrics
     advantages = _Summary.of(batch, Batch.advantages)
     returns = advantages if batch.returns is batch.advantages else _Summary.of(batch, Batch.returns)
-    metrics = {
+    metrics |= {
         **_spread("critic/rewards", Episodes(batch).totals(batch.token_level_rewards).numpy()),
         **advantages.named("critic/advantages"),
         **returns.named("critic/returns"),
-        "rollout/staleness_max": int(ages.max),
-        "rollout/staleness_mean": ages.mean,
     }
     if batch.has(Batch.ref_log_prob):
         metrics["rollout/ref_log_prob"] = _Summary.of(batch, Batch.ref_log_prob).mean

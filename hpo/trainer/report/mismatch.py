@@ -32,10 +32,10 @@ def mismatch_threshold(config: Config, layout: Layout) -> float:
 class MismatchAlarm:
     def __init__(self, config: Config, layout: Layout) -> None:
         self._threshold = mismatch_threshold(config, layout)
-        self._causes, self._has_missed = _CAUSES, False
+        self._causes, self._has_missed, self._has_engine = _CAUSES, False, config.kind != "sft"
 
     def check(self, step: int, metrics: Metrics) -> None:
-        if "training/global_step" not in metrics:
+        if "training/global_step" not in metrics or not self._has_engine:
             return
         if _METRIC not in metrics:
             if not self._has_missed:

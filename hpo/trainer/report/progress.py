@@ -15,7 +15,7 @@ class IdleAlarm:
         self._reason = ""
 
     def check(self, step: int, metrics: Metrics) -> None:
-        if "actor/grad_norm" not in metrics:  # The critic is warming up.
+        if "actor/grad_norm" not in metrics:  # The critic is warming up, or this is SFT.
             return
         self._steps += 1
         reason = _why_idle(metrics)
@@ -44,7 +44,7 @@ _REJECTED = (
 
 
 def _why_idle(metrics: Metrics) -> str | None:
-    if metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
+    if "distillation/loss" not in metrics and metrics["critic/advantages/max"] == metrics["critic/advantages/min"] == 0:
         return "Every advantage was 0, as when a prompt's samples all score the same. Check the reward."
     if metrics.get("rollout_corr/masked_fraction") == 1:
         return _REJECTED

@@ -28,12 +28,12 @@ class Reporter:
         self._mismatch.check(step, metrics)
 
     def training_samples(self, step: int, collected: Collected) -> None:
-        _warn_of_failures(step, collected.scored, "are left out")
+        warn_of_failures(f"at step {step}", collected.scored, "are left out")
         self._write(self._config.rollout_data_dir, step, collected.groups)
         self._keep_excerpts(step, "training", collected.groups)
 
     def validation_samples(self, step: int, groups: Sequence[Group]) -> None:
-        _warn_of_failures(step, all_samples(groups), "count as wrong in this validation")
+        warn_of_failures(f"at step {step}", all_samples(groups), "count as wrong in this validation")
         self._write(self._config.validation_data_dir, step, groups)
         # Spread over the whole set, and the same prompts each time.
         shuffled = sorted(groups, key=lambda group: derive_seed(group.uid))
@@ -60,7 +60,7 @@ class Reporter:
             ),
             "output": self._tokenizer.decode(plain(sample.trajectory.transcript_ids), skip_special_tokens=True),
             "gts": sample.prompt.label,
-            "score": None if sample.is_dropped else sample.score,
+            "score": sample.shown_score,
             "step": step,
             "uid": sample.uid,
             **({"error": redact_message(sample.error)} if sample.error else {}),
@@ -68,10 +68,10 @@ class Reporter:
         return own | {name: value for name, value in sample.extras.items() if name not in own}
 
 
-def _warn_of_failures(step: int, samples: Sequence[Sample], if_dropped: str) -> None:
+def warn_of_failures(when: str, samples: Sequence[Sample], if_dropped: str) -> None:
     if failed := [sample for sample in samples if sample.error]:
         fates = {if_dropped if sample.is_dropped else f"get the score {sample.score:g}" for sample in failed}
         warn(
-            f"at step {step} the {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples, "
+            f"{when} the {failed_parts(failed)} failed for {len(failed)} of {len(samples)} samples, "
             f"which {' or '.join(sorted(fates))}. The first, from {failed[0].prompt.place}:\n{failed[0].error}"
         )

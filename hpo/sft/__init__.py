@@ -1,0 +1,1 @@
+"""Episodes whose replies are given by the data, for supervised fine-tuning."""
