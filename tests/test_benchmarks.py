@@ -65,3 +65,10 @@ def test_the_images_benchmark_compares_with_separate_rows(vision_folder, capsys)
         int(line.split(": ")[1].split()[0].replace(",", "")) for line in capsys.readouterr().out.splitlines()
     )
     assert separate - 8 * 32 >= 8 * (shared - 8 * 32) > 0
+
+
+@pytest.mark.slow
+def test_the_sft_benchmark_gives_both_libraries_the_same_work(model_folder, capsys):
+    load("sft.py")["main"](["--model", str(model_folder()), "--system", "8", "--rows", "2", "--micro-batches", "1"])
+    theirs, ours = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
+    assert ours == pytest.approx(theirs, rel=0.02)  # TRL also trains the newline after the end token.

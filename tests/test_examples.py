@@ -13,6 +13,7 @@ from hpo.config.key_reference import manual_page
 from hpo.trainer.main_ppo import main
 from tests.support import episodes
 from tests.support.runs import MODEL, REPOSITORY, read_jsonl, write_jsonl
+from tests.support.sft import chat_rows
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -89,7 +90,7 @@ def manual_commands():
 
 
 @pytest.mark.parametrize("arguments", list(manual_commands()))
-def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder, capsys, monkeypatch):
+def test_the_manuals_training_commands(arguments, small, tmp_path, model_folder, vision_folder, capsys, monkeypatch):
     if re.search(
         "nnodes|name=(vllm|sglang)", " ".join(arguments)
     ):  # The cluster's and the engines' tests run their like.
@@ -98,6 +99,8 @@ def test_the_manuals_training_commands(arguments, small, tmp_path, vision_folder
         return
     if "quickstart_vision" in arguments:
         small = [*small, f"{MODEL}.path={vision_folder('idefics3')}"]
+    if "quickstart_distillation" in arguments:
+        small = [*small, f"distillation.teacher_models.teacher_model.model_path={model_folder('granite')}"]
     if "lookup" in arguments:  # Each episode starts an interpreter.
         monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # noqa: PTH120
         small = [*small, "data.train_batch_size=1", "actor_rollout_ref.rollout.n=2", "data.val_files=[]"]
@@ -129,6 +132,30 @@ def test_the_manuals_other_commands(job, monkeypatch):
         cli.main(command)
     assert {command[0] for command in commands} == {"export", "report"}
     assert (job.folder / "my-model/config.json").is_file()
+
+
+def test_the_manuals_sft_and_rejection_sampling(tmp_path, model_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "chats.jsonl", chat_rows(2))
+    text = (
+        (REPOSITORY / "docs/sft.md")
+        .read_text()
+        .replace("\\\n", " ")
+        .replace("python -m hpo.trainer.sft_trainer", "hpo sft")
+    )
+    for number, (command, *arguments) in enumerate(map(shlex.split, re.findall("^hpo (.*)", text, re.M))):
+        if command == "generate":  # Any first token ends a response, and is right.
+            (tmp_path / "reward.py").write_text("def compute_score(**_):\n    return 1")
+            arguments += [
+                f"{MODEL}.path={model_folder()}",
+                "data.train_max_samples=2",
+                "custom_reward_function.path=reward.py",
+            ]
+            arguments.append(f"actor_rollout_ref.rollout.stop_token_ids={list(range(260))}")
+        else:
+            arguments += [f"model.path={model_folder()}", f"trainer.experiment_name=run{number}"]
+        cli.main([command, *arguments])
+    assert [len(read_jsonl(tmp_path / f"checkpoints/hpo/run{number}/metrics.jsonl")) for number in (0, 2)] == [4, 4]
 
 
 def test_the_manuals_links_lead_somewhere():

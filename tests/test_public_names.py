@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hpo.config import Config
 from hpo.config.keys import walk
+from hpo.config.sft_dialect import SFTDialect
 
 # Of a module with `__all__`, those names. Of another, the functions and classes that it defines.
 MODULES = """
@@ -20,6 +21,7 @@ hpo.experimental.agent_loop
 hpo.single_controller hpo.single_controller.base
 hpo.single_controller.base.decorator hpo.single_controller.ray hpo.tools hpo.tools.base_tool hpo.tools.schemas
 hpo.tracking hpo.traits hpo.trainer.main_ppo hpo.trainer.ppo.core_algos hpo.workers.reward_manager hpo.workers.rollout
+hpo.trainer.main_generation_server hpo.trainer.sft_trainer
 recipe.openrlhf.agent recipe.ragen.games
 """
 
@@ -54,6 +56,8 @@ def describe(name, value):
 
 def public_names():
     names = [f"key {name}" for name, _, _ in walk(Config())]
+    sft = SFTDialect()
+    names += [f"SFT key {sft.respelt(name)}" for name in sft.defaults if sft.takes(name)]
     names += [f"entry point {entry.group} {entry.name}" for entry in distribution("hpo").entry_points]
     for module in map(importlib.import_module, MODULES.split()):
         defined = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]

@@ -14,7 +14,9 @@ from hpo.config.schema import Config
 def parse_command_line(
     argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
 ) -> Config:
-    options = read_arguments(argv, default_config, "ppo_trainer, quickstart, quickstart_vision", key_reference())
+    options = read_arguments(
+        argv, default_config, "ppo_trainer, quickstart, quickstart_vision, quickstart_distillation", key_reference()
+    )
     return load_config(options.overrides, options.config_name, options.config_path, defaults)
 
 

@@ -35,6 +35,16 @@ train(
     "data.train_files=documents/train.jsonl data.train_batch_size=2 actor_rollout_ref.rollout.n=2",
     "longrl",
 )
+run(
+    "hpo.trainer.fsdp_sft_trainer",
+    f"model.partial_pretrain={MODEL} data.train_files=videos/train.jsonl data.response_key=demonstration",
+)
+assert Path("checkpoints/hpo/sft/final/config.json").is_file()
+run(
+    "hpo.trainer.main_generation_server",
+    f"--config-name quickstart {SMALL} data.train_max_samples=2 data.output_path=samples.parquet",
+)
+assert Path("samples.parquet").is_file()
 train(
     "recipe.openrlhf.main",
     f"--pretrain {MODEL} --prompt_data generated:addition/train --input_key prompt --apply_chat_template --max_len 256 "

@@ -100,9 +100,9 @@ def test_a_bad_row_is_named(file, tokenizer, row, settings, message):
 
 
 def test_a_score_to_choose_by_must_exist_and_leave_something(file, tokenizer):
-    with pytest.raises(DataError, match="line 1: data.min_score needs"):
+    with pytest.raises(DataError, match=r"line 1: data.min_score needs"):
         dataset_of(file(GOOD), tokenizer, min_score=1)
-    with pytest.raises(DataError, match="Every response .* 3 because they score under data.min_score=2"):
+    with pytest.raises(DataError, match=r"Every response .* 3 because they score under data.min_score=2"):
         dataset_of(file(SAMPLED), tokenizer, min_score=2)
 
 

@@ -171,7 +171,7 @@ def test_a_teacher_sees_the_images_and_a_text_model_is_refused_for_them(job, vis
 
 def test_a_teacher_with_other_tokens_or_a_row_without_a_teacher_is_refused_at_start_up(job, model_folder):
     other = tiny.save_model("llama", tiny.make_tokenizer(reverse=True), job.folder / "other")
-    with pytest.raises(ConfigError, match="teacher_model.model_path=.* has other tokens than the student"):
+    with pytest.raises(ConfigError, match=r"teacher_model.model_path=.* has other tokens than the student"):
         job.run(*taught_by(other))
     with pytest.raises(DataError, match=r"line 1: its data_source \(distillation.teacher_key\) is 'toy'.*: 0, 1"):
         job.run(*taught_by(model_folder(), model_folder()))

@@ -73,7 +73,7 @@ def test_gdpo_reads_the_rewards_extras_and_names_one_that_is_missing(model_folde
     want, _ = core_algos.compute_gdpo_outcome_advantage(mask.float(), mask, batch.uid, parts)
     torch.testing.assert_close(pad_rows(batch.advantages), want)
     del groups[1].samples[0].extras["parity"]
-    with pytest.raises(RewardError, match="line 1: algorithm.gdpo_reward_keys names parity.* has: length"):
+    with pytest.raises(RewardError, match=r"line 1: algorithm.gdpo_reward_keys names parity.* has: length"):
         Step(model_folder(), *GDPO, groups=groups)
 
 
