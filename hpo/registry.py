@@ -96,9 +96,17 @@ class Registry:
 class RegistryWithTraits(Registry, Generic[Traits]):
     """Parts that declare what they need from a run. The built-in ones' traits are known before they are imported."""
 
-    def __init__(self, kind: str, entry_point_group: str, built_in: Mapping[str, Traits], default: Traits) -> None:
+    def __init__(
+        self,
+        kind: str,
+        entry_point_group: str,
+        built_in: Mapping[str, Traits],
+        default: Traits,
+        replaceable: Collection[str] = (),
+    ) -> None:
+        """A plug-in may take a name in `replaceable`, which was free in an earlier release."""
         super().__init__(kind, entry_point_group, tuple(built_in))
-        self._traits, self._default = dict(built_in), default
+        self._traits, self._default, self._replaceable = dict(built_in), default, replaceable
 
     def register(self, name: str | Enum, traits: Traits | None = None) -> Callable[[Part], Part]:
         add_part, key = super().register(name), _plain(name)
@@ -106,6 +114,13 @@ class RegistryWithTraits(Registry, Generic[Traits]):
             raise ConfigError(f"The {self.kind} {key!r} takes {type(self._default).__name__}, not {traits!r:.80}.")
 
         def decorate(part: Part) -> Part:
+            if key in self._replaceable:
+                is_ours = getattr(part, "__module__", "").startswith("hpo.algorithms")
+                if is_ours and key not in self.built_in:
+                    return part
+                if not is_ours and key in self.built_in:
+                    self.built_in = tuple(each for each in self.built_in if each != key)
+                    self.parts.pop(key, None)
             is_known = self.parts.get(key) is part
             add_part(part)
             if key not in self.built_in and (traits is not None or not is_known):
@@ -113,6 +128,19 @@ class RegistryWithTraits(Registry, Generic[Traits]):
             return part
 
         return decorate
+
+    def is_own(self, name: str) -> bool:
+        """Return whether the name stands for a built-in part, and no installed package announces another under it."""
+        may_be_taken = name in self._replaceable and name in self.built_in
+        return name in self.built_in and not (may_be_taken and entry_points(group=self.entry_point_group, name=name))
+
+    def load(self, name: str) -> None:
+        """Import an installed package's part of this name, if there is one, so that its traits are known."""
+        if name not in self.built_in:
+            self.get(name)
+        elif not self.is_own(name):
+            for announced in entry_points(group=self.entry_point_group, name=name):
+                self.register(name)(announced.load())
 
     def traits(self, name: str) -> Traits:
         """Return the part's traits, or the defaults while nothing has registered it."""
@@ -130,9 +158,15 @@ def _plain(name: str | Enum) -> str:
 
 
 ADVANTAGE_ESTIMATORS = RegistryWithTraits(
-    "advantage estimator", "hpo.adv_estimators", BUILT_IN_ESTIMATORS, EstimatorTraits()
+    "advantage estimator",
+    "hpo.adv_estimators",
+    BUILT_IN_ESTIMATORS,
+    EstimatorTraits(),
+    ("gdpo", "optimal_token_baseline", "tir_optimal_token_baseline"),
 )
-POLICY_LOSSES = RegistryWithTraits("policy loss", "hpo.policy_losses", BUILT_IN_LOSSES, LossTraits())
+POLICY_LOSSES = RegistryWithTraits(
+    "policy loss", "hpo.policy_losses", BUILT_IN_LOSSES, LossTraits(), ("dppo_kl", "dppo_tv", "dro")
+)
 COLUMNS = Registry("column", "hpo.columns", ())
 ROLES = Registry("role", "hpo.roles", ())
 GROUP_FILTERS = Registry("group filter", "hpo.group_filters", ("filter_groups", "rollout_filter"))

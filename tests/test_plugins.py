@@ -74,3 +74,17 @@ def test_shipped_code_loads_where_its_files_are_missing(tmp_path, monkeypatch, a
     shutil.rmtree(root)
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).load().value())"
     assert subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(code)) == b"3\n"
+
+
+@pytest.mark.parametrize("plug_in_first", [False, True])
+def test_a_plug_in_keeps_a_name_that_was_free_in_an_earlier_release(plug_in_first):
+    from hpo.algorithms.losses import compute_policy_loss_dro
+    from hpo.registry import RegistryWithTraits
+    from hpo.traits import BUILT_IN_LOSSES, LossTraits
+
+    losses = RegistryWithTraits("loss", "hpo.policy_losses", BUILT_IN_LOSSES, LossTraits(), ("dro",))
+    for part in (compute_policy_loss_dro, print)[:: -1 if plug_in_first else 1]:
+        losses.register("dro")(part)
+    assert (losses.get("dro"), losses.traits("dro"), losses.is_own("dro")) == (print, LossTraits(), False)
+    with pytest.raises(ValueError, match="already registered"):
+        losses.register("dro")(len)

@@ -58,8 +58,6 @@ def reward_part_column(name: str) -> str:
 
 
 def _reward_part(name: str, sample: Sample) -> float:
-    if sample.has_error_score:  # It has no extras, only the score of `reward_model.on_error`.
-        return sample.score
     if not isinstance(value := sample.extras.get(name), int | float) or not np.isfinite(value):
         raise RewardError(
             f"{sample.prompt.place}: algorithm.gdpo_reward_keys names {name}, which must be a finite number in the "

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+from hpo.config.distillation_schema import TEACHERS_KEY
 from hpo.config.generation_schema import GenerationConfig
 from hpo.config.keys import walk
 from hpo.config.redaction import MASK, as_typed, is_secret, redact, redact_text
@@ -36,7 +37,15 @@ def tree_without_secrets(tree: Mapping[str, Any], prefix: str = "") -> dict[str,
 
 def value_without_secrets(key: str, value: Any) -> Any:
     """Redact the value of a dotted key. Lists in the schema are never name-value pairs, so each item is taken alone."""
+    if key == TEACHERS_KEY and isinstance(value, dict):
+        return {name: _teacher_without_secrets(entry) for name, entry in value.items()}
     return [*map(redact, value)] if key in _KEYS and isinstance(value, list) else redact(value)
+
+
+def _teacher_without_secrets(entry: Any) -> Any:
+    """A teacher's `key` is a value of the data, and no secret."""
+    has_key = isinstance(entry, dict) and "key" in entry
+    return redact(entry) | {"key": redact(entry["key"])} if has_key else redact(entry)
 
 
 def argument_without_secrets(argument: str) -> str:
@@ -44,7 +53,8 @@ def argument_without_secrets(argument: str) -> str:
     if not (found := re.fullmatch(r"([+~]*)([\w.-]+)=(.*)", argument, re.DOTALL)):
         return redact_text(argument)
     sign, key, value = found.groups()
-    is_hidden = key not in _KEYS and any(is_secret(part, as_typed(value)) for part in key.split("."))
+    is_known = key in _KEYS or re.fullmatch(rf"{TEACHERS_KEY}\.[\w-]+\.key", key)
+    is_hidden = not is_known and any(is_secret(part, as_typed(value)) for part in key.split("."))
     return f"{sign}{key}={MASK if is_hidden else redact_text(value)}"
 
 

@@ -43,7 +43,7 @@ class SFTDataConfig(DataConfig):
     response_key: str | None = key(
         None, "The column of the response. Null is responses, response, completion or answer"
     )
-    use_messages: bool | None = key(None, "Null reads a row's messages if it has any, unless response_key is set")
+    use_messages: bool | None = key(None, "Null reads a row's messages if it has any, unless other columns are named")
     prompt_dict_keys: list[str] = key([], "The path to the prompt, if its column holds objects")
     response_dict_keys: list[str] = key([], "The same for the response")
     min_score: float | None = key(None, "Of the samples from `hpo generate`, train on those with at least this score")
@@ -52,6 +52,12 @@ class SFTDataConfig(DataConfig):
     enable_thinking_default: bool | None = key(None, "Its value for a row without one. Null leaves it to the template")
     pad_mode: str = hint("no_padding", "the model never sees padding", choices=("no_padding", "right", "left_right"))
     ignore_input_ids_mismatch: bool = hint(False, "each reply is trained in the context that it has at inference")
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether a key asks for a prompt and a response."""
+        has_paths = self.prompt_dict_keys or self.response_dict_keys
+        return bool(self.response_key or has_paths or self.prompt_key != SFTDataConfig.prompt_key)
 
 
 @dataclass

@@ -32,7 +32,9 @@ _PART_KEYS: dict[str, registry.Registry] = {
 def validate(config: Config) -> None:
     """Raise one error that lists everything wrong."""
     problems = [*value_problems(config), *_job_problems(config)]
-    problems = problems or [*_combination_problems(config), *([] if config.plugins else unknown_parts(config))]
+    if not problems:
+        of_parts = [] if config.plugins else [*unknown_parts(config), *missing_settings(config)]
+        problems = [*_combination_problems(config), *of_parts]
     if problems:
         raise ConfigError("\n".join(problems))
 
@@ -176,7 +178,6 @@ def _combination_problems(config: Config) -> Iterator[str]:
         )
     yield from config.algorithm.rollout_correction.problems()
     yield from config.distillation.problems()
-    yield from _estimator_problems(config)
     yield from _loss_problems(config)
     yield from _reward_problems(config)
     yield from _engine_argument_problems(rollout.engine_kwargs)
@@ -189,16 +190,24 @@ def _is_regex(text: str) -> bool:
         return False
 
 
-def _estimator_problems(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    if not (config.learns_from_rewards and algorithm.traits.needs_reward_parts):
+def missing_settings(config: Config) -> Iterator[str]:
+    """Yield what the chosen estimator and loss need of the other keys. Plug-ins may still change which those are."""
+    algorithm, loss = config.algorithm, config.actor_rollout_ref.actor.policy_loss
+    if not config.learns_from_rewards:
+        return
+    if loss.loss_mode == "dro" and loss.dro_beta is None and registry.POLICY_LOSSES.is_own("dro"):
+        yield "The dro loss needs actor_rollout_ref.actor.policy_loss.dro_beta."
+    name, estimators = algorithm.adv_estimator, registry.ADVANTAGE_ESTIMATORS
+    if not algorithm.traits.needs_reward_parts or (name in estimators.built_in and not estimators.is_own(name)):
         return
     parts, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
     if not parts:
-        yield f"{algorithm.adv_estimator} needs algorithm.gdpo_reward_keys: names in the reward function's result."
+        yield f"{name} needs algorithm.gdpo_reward_keys: names in the reward function's result."
     elif weights and len(weights) != len(parts):
         yield f"algorithm.gdpo_reward_weights has {len(weights)} weights for {len(parts)} gdpo_reward_keys."
-    if algorithm.adv_estimator == "gdpo" and algorithm.use_kl_in_reward:
+    if config.reward_model.on_error not in ("drop", "stop"):
+        yield f"{name} reads the parts of a reward, so reward_model.on_error cannot be a score. Set drop or stop."
+    if name == "gdpo" and name in estimators.built_in and algorithm.use_kl_in_reward:
         yield "gdpo reads no KL penalty from the reward. Set actor_rollout_ref.actor.use_kl_loss=true in its place."
 
 
@@ -206,8 +215,6 @@ def _loss_problems(config: Config) -> Iterator[str]:
     loss, correction = config.actor_rollout_ref.actor.policy_loss, config.algorithm.rollout_correction
     if loss.clip_cov_lb >= loss.clip_cov_ub:
         yield "actor_rollout_ref.actor.policy_loss.clip_cov_lb must be below clip_cov_ub."
-    if loss.loss_mode == "dro" and loss.dro_beta is None:
-        yield "The dro loss needs actor_rollout_ref.actor.policy_loss.dro_beta."
     if correction.is_on and config.kind == "rl" and not (config.learns_from_rewards or config.has_ratio):
         yield (
             "algorithm.rollout_correction corrects a policy gradient, and this distillation has none. "

@@ -51,6 +51,11 @@ def arrow_rows(name: str, batches: Iterable[Any], reported: set[str]) -> Iterato
         done += len(batch)
 
 
+def column_values(array: Any) -> list[Any]:
+    """Return an Arrow array's values as they would be in the rows that are read."""
+    return _values(array, "", set())
+
+
 def _check_limits(name: str, batch: Any, done: int) -> None:
     if done == 0:
         level = list(batch.schema)

@@ -34,6 +34,11 @@ def stored_list(cell: Any) -> Any:
     return _parse(cell, "a cell starts as a list does", "Write it as JSON.")
 
 
+def stored_value(text: str, column: str) -> Any:
+    """Parse the cell of a column that never holds plain text."""
+    return _parse(text, f"{column} is text", "Write it as JSON.", may_be_python=True)
+
+
 def take_flattened(fields: dict[str, Any], column: str) -> dict[str, Any]:
     """Remove columns such as extra_info.index from `fields`, and return the nested object that they make up."""
     whole: dict[str, Any] = {}
@@ -51,14 +56,15 @@ def take_flattened(fields: dict[str, Any], column: str) -> dict[str, Any]:
     return whole
 
 
-def _parse(text: str, finding: str, advice: str) -> Any:
+def _parse(text: str, finding: str, advice: str, may_be_python: bool = False) -> Any:
     try:
         return parse_cell(text)
     except DataError:
         raise
     except ValueError as error:
         problem = str(error)
-    value = _python_literal(text) if "'" in text[:100] and len(text) <= _LONGEST_LITERAL else None
+    may_be_python = may_be_python or "'" in text[:100]
+    value = _python_literal(text) if may_be_python and len(text) <= _LONGEST_LITERAL else None
     if value is None:
         raise DataError(f"{finding}, and is not valid JSON ({problem}). {advice}")
     if limits.is_too_deep(value, text):

@@ -1,12 +1,13 @@
 """Reading SFT's rows, in any of their layouts, as chats with the replies to train marked."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hpo.config.sft_schema import SFTDataConfig
-from hpo.data.cells import stored_list, stored_object, stored_prompt
+from hpo.data.cells import stored_list, stored_object, stored_prompt, stored_value
 from hpo.data.image_cells import Spool
 from hpo.data.message_parts import Message
 from hpo.data.readers import Record
@@ -17,6 +18,8 @@ from hpo.errors import DataError
 REPLIES = "hpo_replies"  # The field of a chat's record that holds its `Replies`.
 # The columns that `hpo generate` adds. Each is a list with an entry for each sample.
 RESPONSES, SCORES, FINISHED, CHATS = "responses", "scores", "finished", "chats"
+_CHAT = "hpo_chat"
+_STARTS_AS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 _RESPONSE_COLUMNS = (RESPONSES, "response", "completion", "answer")
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}
 
@@ -27,6 +30,8 @@ class Replies:
     are_verbatim: bool = False  # Whether their content is the very text to write, and no message for the template.
     enable_thinking: bool | None = None
     left_out_because: str | None = None
+    is_sampled: bool = False  # Whether it is one of the responses of `hpo generate`.
+    holds_images: bool = False  # Whether its messages have their own images, and take none from the row's column.
 
 
 def chat_columns(config: SFTDataConfig) -> list[Any]:
@@ -44,20 +49,22 @@ def chats_of(record: Record, config: SFTDataConfig, folder: Path = Path(), spool
         found = list(_chats(row, config))
     except DataError as error:
         raise DataError(f"{record.place}: {error}") from None
-    shared = {name: row[name] for name in (config.image_key, "videos", "audios") if name in row}
+    shared = {name: row[name] for name in ("videos", "audios") if name in row}
     shared |= {TOOLS_COLUMN: row[config.tools_key]} if config.tools_key in row else {}
-    as_chat, chats = replace(config, apply_chat_template=True), []
+    # The prompt's column may be one that has another meaning in RL's rows, such as extra_info.
+    as_prompt, chats = replace(config, apply_chat_template=True, prompt_key=_CHAT), []
     for number, (messages, replies) in enumerate(found, 1):
         place = f"{record.place}, response {number}" if len(found) > 1 else record.place
         replies = replace(replies, enable_thinking=config.enable_thinking_default if thinking is None else thinking)
         # What the model wrote is set aside, since an <image> in it is only text.
         written = {at: messages[at] for at in replies.places if replies.are_verbatim}
-        checked = [each | {"content": ""} if at in written else each for at, each in enumerate(messages)]
-        chat = standardise(Record(place, shared | {config.prompt_key: checked}), as_chat, folder, spool)
-        for at, message in written.items():
-            chat.fields[config.prompt_key][at] = message
-        chat.fields[REPLIES] = replies
-        chats.append(chat)
+        fields = shared | {
+            _CHAT: [each | {"content": ""} if at in written else each for at, each in enumerate(messages)]
+        }
+        fields[config.image_key] = None if replies.holds_images else row.get(config.image_key)
+        checked = standardise(Record(place, fields), as_prompt, folder, spool).fields[_CHAT]
+        chat = [written.get(at, each) for at, each in enumerate(checked)]
+        chats.append(Record(place, shared | {config.prompt_key: chat, REPLIES: replies}))
     return chats
 
 
@@ -68,16 +75,16 @@ def _prompt_columns(config: SFTDataConfig) -> tuple[str, ...]:
 def _chats(row: Mapping[str, Any], config: SFTDataConfig) -> Iterator[tuple[list[Message], Replies]]:
     use_messages = config.use_messages
     if use_messages is None:
-        names_columns = config.response_key or config.prompt_key != SFTDataConfig.prompt_key
-        use_messages = not names_columns and row.get(config.messages_key) is not None and RESPONSES not in row
-    if config.min_score is not None and (use_messages or SCORES not in row):
-        raise DataError(f"data.min_score needs the columns {RESPONSES} and {SCORES}, as `hpo generate` writes them.")
+        has_samples = RESPONSES in row and config.messages_key == SFTDataConfig.messages_key
+        use_messages = not (config.names_columns or has_samples) and row.get(config.messages_key) is not None
     if use_messages:
         messages = _cell(row, (config.messages_key,), [], "messages_key")[1]
         messages = stored_prompt(messages) if isinstance(messages, str) else messages
         yield _with_replies(messages, 0, config, config.messages_key)
         return
-    prompt = _cell(row, _prompt_columns(config), config.prompt_dict_keys, "prompt_key")[1]
+    # `hpo generate` may have read its prompts from the column of messages.
+    prompts = (*_prompt_columns(config), *[config.messages_key] * (RESPONSES in row))
+    prompt = _cell(row, prompts, config.prompt_dict_keys, "prompt_key")[1]
     prompt = stored_prompt(prompt) if isinstance(prompt, str) else prompt
     if not isinstance(prompt, list):
         prompt = [{"role": "user", "content": _text(prompt, "the prompt")}]
@@ -85,6 +92,8 @@ def _chats(row: Mapping[str, Any], config: SFTDataConfig) -> Iterator[tuple[list
         raise DataError("the prompt is a list of messages, which needs data.apply_chat_template=true.")
     names = (config.response_key,) if config.response_key else _RESPONSE_COLUMNS
     column, response = _cell(row, names, config.response_dict_keys, "response_key")
+    if column != RESPONSES and isinstance(response, str) and _STARTS_AS_CHAT.match(response):
+        response = stored_prompt(response)
     if column == RESPONSES:
         yield from _samples(row, prompt, stored_list(response), config)
     elif isinstance(response, list) and not all(isinstance(each, str) for each in response):
@@ -101,6 +110,8 @@ def _samples(
     """Yield the samples that `hpo generate` wrote."""
     if not isinstance(responses, list) or not responses:
         raise DataError(f"{RESPONSES} must be a list of at least one text, not {responses!r:.60}.")
+    if config.min_score is not None and SCORES not in row:
+        raise DataError(f"data.min_score needs {SCORES} beside {RESPONSES}, as `hpo generate` writes them.")
     scores, finished, chats = (_for_each(row, name, len(responses)) for name in (SCORES, FINISHED, CHATS))
     for response, score, is_finished, chat in zip(responses, scores, finished, chats, strict=True):
         if not isinstance(score, int | float | None):
@@ -110,17 +121,20 @@ def _samples(
             because = "they did not finish"
         elif config.min_score is not None and not (score is not None and score >= config.min_score):
             because = f"they score under data.min_score={config.min_score:g}"
-        if because or chat is None:
-            messages, replies = _answered(prompt, response)
         elif chat == []:
-            raise DataError("a sample has several turns, and its agent kept no messages from which to train them.")
-        else:
-            messages, replies = _with_replies(chat, 0, config, CHATS)
-        yield messages, replace(replies, are_verbatim=True, left_out_because=because)
+            because = "their agent's turns do not make up one chat"
+        is_chat = bool(chat and not because)
+        messages, replies = _with_replies(chat, 0, config, CHATS) if is_chat else _answered(prompt, response)
+        yield (
+            messages,
+            replace(replies, are_verbatim=True, left_out_because=because, is_sampled=True, holds_images=is_chat),
+        )
 
 
 def _for_each(row: Mapping[str, Any], column: str, samples: int) -> list[Any]:
-    values = stored_list(row.get(column, [None] * samples))
+    values = row.get(column, [None] * samples)
+    if isinstance(values, str):
+        values = stored_value(values, column)
     if not isinstance(values, list) or len(values) != samples:
         raise DataError(
             f"{column} must be a list with an entry for each of the {samples} {RESPONSES}, not {values!r:.60}."

@@ -4,6 +4,7 @@ import base64
 import json
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +42,33 @@ def _write_parquet(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     import pyarrow as pa  # Imported late, so that other files need no pyarrow.
     import pyarrow.parquet as pq
 
-    columns = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row.get(name) for row in rows]
-        try:
-            columns[name] = pa.array(values)
-            pq.write_table(pa.table({name: columns[name][:0]}), pa.BufferOutputStream())  # It has no empty objects.
-        except (pa.ArrowException, OverflowError, UnicodeError):  # A column of mixed types is stored as JSON.
-            texts = [None if each is None else _as_json(each).encode(errors="backslashreplace") for each in values]
-            columns[name] = pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
-    pq.write_table(pa.table(columns), path)
+    names = dict.fromkeys(name for row in rows for name in row)
+    pq.write_table(pa.table({name: _column([row.get(name) for row in rows]) for name in names}), path)
+
+
+def _column(values: list[Any]) -> Any:
+    """Return the values in a type of Parquet's own, or as JSON if no such type would give them back as they are."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from hpo.data.arrow_rows import column_values
+
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        typed = pa.array(values)
+        pq.write_table(pa.table({"values": typed[:0]}), pa.BufferOutputStream())  # It has no type for an empty object.
+        if _is_same(column_values(typed), values):
+            return typed
+    texts = [None if each is None else _as_json(each).encode(errors="backslashreplace") for each in values]
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
+
+
+def _is_same(read: Any, given: Any) -> bool:
+    """Compare the types too, since Arrow turns 1 into 1.0 beside a float."""
+    if isinstance(read, dict) and isinstance(given, dict):
+        return all(_is_same(read.get(name), value) for name, value in given.items())
+    if isinstance(read, list) and isinstance(given, list | tuple):
+        return all(map(_is_same, read, given))
+    return type(read) is type(given)
 
 
 def _as_json(value: Any) -> str:

@@ -20,7 +20,7 @@ from hpo.plan.memory import describe_memory
 from hpo.plan.passes import Batching, Passes
 from hpo.plan.precision import stored_dtype, trains_all_weights
 from hpo.plan.preflight import obstacles
-from hpo.plan.roles import role_spec, roles_with_models
+from hpo.plan.roles import role_spec, roles_with_models, teacher_roles
 from hpo.plan.router_replay import describe_replay
 from hpo.plan.run_plan import RunPlan
 from hpo.plan.sft import describe_sft, describe_sft_step
@@ -58,6 +58,8 @@ def _run(config: Config) -> Iterator[str]:
         return
     if isinstance(config, GenerationConfig):
         yield f"Draw {count(config.actor_rollout_ref.rollout.n, 'sample')} a prompt from {model}, without training."
+    elif trainer.val_only and config.distillation.enabled:
+        yield f"Validate {model} once, without training, and measure its distillation loss."
     elif trainer.val_only:
         yield f"Validate {model} once, without training. The actor is loaded only for a checkpoint or an adapter."
     else:
@@ -264,9 +266,11 @@ def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> I
         yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
     if config.trainer.max_restarts and config.trainer.save_freq <= 0:
         yield "Without trainer.save_freq, a restart after a worker's failure begins the run again."
-    longest, positions = config.longest_row, (model or {}).get("max_position_embeddings")
-    if isinstance(positions, int) and longest > positions:
-        yield f"Rows may reach {longest:,} tokens, and the model's max_position_embeddings is {positions:,}."
+    teachers = {role.name: local_model_config(role.model(config)) for role in teacher_roles(config)}
+    for name, own in {"model": model, **teachers}.items():
+        longest, positions = config.longest_row, (own or {}).get("max_position_embeddings")
+        if isinstance(positions, int) and longest > positions:
+            yield f"Rows may reach {longest:,} tokens, and the {name}'s max_position_embeddings is {positions:,}."
 
 
 def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
@@ -274,7 +278,7 @@ def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
         yield "The data's rows and their number, and the model's weights."
     else:
         yield "The data's rows and their number, the model's weights, and the code of rewards and agents."
-    if config.distillation.enabled:
+    if teacher_roles(config):
         yield "Whether each teacher has the actor's tokens."
     if model is None:
         yield "Whether the fast paths are exact for this model: its config is not on this machine."

@@ -22,7 +22,7 @@ from hpo.plan.layout import Layout, Pool
 from hpo.plan.passes import Passes
 from hpo.plan.precision import stored_dtype
 from hpo.plan.role_memory import BYTES, BYTES_A_LOGIT, RoleMemory
-from hpo.plan.roles import model_of, roles_with_models
+from hpo.plan.roles import model_of, roles_with_models, teacher_roles
 
 _ENGINE_PROCESS = "the engine's context and graphs"
 
@@ -78,7 +78,7 @@ def phases(config: Config, layout: Layout, passes: Passes, pool: Pool) -> list[P
     sizes = {role: size for role, size in _model_sizes(config).items() if size}
     names = [role for role in sizes if layout.roles[role].pool == pool]
     has_engine = config.kind != "sft"
-    if has_engine and not config.trains:  # The engine reads the weights itself.
+    if has_engine and not (config.trains or teacher_roles(config)):  # The engine reads the weights itself.
         names = [role for role in names if role != "actor"]
     roles = [RoleMemory(config, layout, role, sizes[role]) for role in names]
     idle, found, held = sum(role.idle for role in roles), [], Phase("", {})

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpo.config.schema import Config
-from hpo.config.validation import unknown_parts, validate
+from hpo.config.validation import missing_settings, unknown_parts, validate
 from hpo.errors import ConfigError
 from hpo.families.model_config import is_local_path, local_model_config
 from hpo.plan.roles import roles_with_models
@@ -19,10 +19,10 @@ def learn_about_parts(config: Config) -> None:
     import_plugins(config.plugins)
     if unknown := list(unknown_parts(config)):
         raise ConfigError("\n".join(unknown))
-    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
-    for registry, name in ((ADVANTAGE_ESTIMATORS, config.algorithm.adv_estimator), (POLICY_LOSSES, loss)):
-        if name not in registry.built_in:
-            registry.get(name)  # An installed package may announce it.
+    ADVANTAGE_ESTIMATORS.load(config.algorithm.adv_estimator)
+    POLICY_LOSSES.load(config.actor_rollout_ref.actor.policy_loss.loss_mode)
+    if missing := list(missing_settings(config)):
+        raise ConfigError("\n".join(missing))
     validate(config)
     for model in (role.model(config) for role in roles_with_models(config)):
         if model.path and not is_local_path(model.path) and local_model_config(model) is None:

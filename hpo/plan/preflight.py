@@ -14,7 +14,7 @@ from hpo.families.model_config import is_local_path, local_model_config, split_o
 from hpo.plan.agents import agent_obstacles
 from hpo.plan.images import image_obstacles
 from hpo.plan.layout import Layout
-from hpo.plan.roles import model_of, role_spec
+from hpo.plan.roles import model_of, role_spec, teacher_roles
 from hpo.plan.router_replay import replay_obstacles
 from hpo.plugins import names_a_file
 
@@ -50,7 +50,7 @@ def _missing_models(config: Config) -> Iterator[str]:
         paths["critic.model.path"] = config.critic.model.path
     if config.reward_model.enable:
         paths["reward_model.model.path"] = config.reward_model.model.path
-    for name, teacher in config.distillation.teachers.items() if config.distillation.enabled else ():
+    for name, teacher in config.distillation.teachers.items() if teacher_roles(config) else ():
         paths[f"{TEACHERS_KEY}.{name}.model_path"] = teacher.model_path
     for name, path in paths.items():
         if path is None:

@@ -115,10 +115,11 @@ def teacher_role(name: str) -> RoleSpec:
     return RoleSpec(
         name=_TEACHER if name == LONE_TEACHER else f"{_TEACHER} {name}",
         model=model,
-        is_needed=lambda config: config.distillation.enabled,
+        is_needed=lambda config: config.distillation.enabled and config.kind == "rl",
         key="distillation",
         worker="hpo.workers.teacher:TeacherWorker",
         method="compute_teacher_log_probs",
+        in_validation=True,
     )
 
 

@@ -8,6 +8,7 @@ from hpo.config.correction import KEY as CORRECTION_KEY
 from hpo.config.distillation_schema import LOSS_KEY, TEACHERS_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
+from hpo.config.sft_schema import SFTConfig
 from hpo.families.model_config import ATTENTION_CHOICES
 from hpo.plan.images import may_show_images
 from hpo.plan.layout import Layout
@@ -75,6 +76,11 @@ def _under(prefix: str, *names: str) -> list[str]:
 
 
 def _job_rules(config: Config) -> Iterator[_Rule]:
+    if isinstance(config, SFTConfig):
+        data, columns = config.data, ("prompt_key", "response_key", "prompt_dict_keys", "response_dict_keys")
+        yield bool(data.use_messages), "the rows are read as chats", _under("data", *columns)
+        has_columns = data.use_messages is False or (data.use_messages is None and data.names_columns)
+        yield has_columns, "the rows are read as prompts and responses", ["data.messages_key"]
     if config.kind != "generate":
         return
     for_sampling = ["dry_run", "seed", "device", "launcher", "nnodes", "n_gpus_per_node", "placement_timeout"]
@@ -178,7 +184,7 @@ def _loss_rules(config: Config, passes: Passes) -> Iterator[_Rule]:
     yield is_on_policy, "with one update a batch the ratio is always 1", ratio_keys
     yield None not in (actor.clip_ratio_low, actor.clip_ratio_high), "both sides are set", [f"{_ACTOR}.clip_ratio"]
     fixed, has_more_terms = actor.policy_loss.fixed_aggregation, actor.entropy_coeff or actor.use_kl_loss
-    if fixed and not has_more_terms:
+    if fixed and not (has_more_terms or config.distillation.enabled):
         mode_keys = [
             "loss_scale_factor",
             *["loss_agg_mode"] * (actor.loss_agg_mode != fixed and not config.needs_critic),

@@ -65,7 +65,8 @@ class GenerationJob(SamplingJob):
         groups = rollout.wait_for(play())
         rollout.scorer.score_if_batch_scope(groups)
         samples = all_samples(groups)
-        settle_failures(samples, self._config.reward_model, len(samples))
+        full_batch = min(self._config.data.train_batch_size, len(dataset)) * len(groups[0].samples)
+        settle_failures(samples, self._config.reward_model, full_batch)
         warn_of_failures(f"from {groups[0].samples[0].prompt.place} on,", samples, "have no score")
         return groups
 

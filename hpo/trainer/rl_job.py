@@ -9,11 +9,12 @@ from hpo.rewards.setup import prepare_manager
 from hpo.tracking.logger import Metrics
 from hpo.trainer.learn.advantages import Advantages
 from hpo.trainer.learn.learner import Learner
-from hpo.trainer.learn.teachers import check_teachers
+from hpo.trainer.learn.teachers import Teachers, check_teachers
 from hpo.trainer.loop import Trainer
 from hpo.trainer.run_state import RunState
 from hpo.trainer.sampling_job import SamplingJob
 from hpo.trainer.validation import Validator
+from hpo.workers.role import Role
 
 
 class RLJob(SamplingJob):
@@ -21,10 +22,14 @@ class RLJob(SamplingJob):
         return self._validate() if self._config.trainer.val_only else self._train()
 
     def _validate(self) -> Metrics:
-        dataset, directory = self._dataset(self._records(training=False), training=False), self._directory()
+        dataset = self._dataset(self._records(training=False), training=False)
+        check_teachers(self._config, self._tokenizer, (), dataset.records)
+        directory, teachers = self._directory(), None
         prepare_manager(self._manager)
-        rollout = self._fixed_rollout(directory.resume, self._rules)
-        return self._validate_once(self._validator(dataset, rollout), directory)
+        if self._config.distillation.enabled:
+            teachers = Teachers(self._config, self._passes, self._trained_actor(directory.resume), self._other_roles())
+        rollout = self._fixed_rollout(directory.resume, self._rules, teachers.student if teachers else None)
+        return self._validate_once(self._validator(dataset, rollout, teachers), directory)
 
     def _train(self) -> Metrics:
         records = self._records(training=True)
@@ -45,7 +50,7 @@ class RLJob(SamplingJob):
             state.restore(directory.resume.folder, directory.resume.state)
         self._give_weights(rollout, learner.actor, directory.first_step)
 
-        validator = self._validator(validation_set, rollout, learner) if validation_set else None
+        validator = self._validator(validation_set, rollout, learner.teachers) if validation_set else None
         parts = (rollout, collector, learner, validator, state, self._reporter(directory, total_steps), self._profiling)
         trainer = Trainer(config, *parts, self._layout.workers, directory.first_step, self._launcher.watching)
         return self._fit(trainer, directory, rollout.stop)
@@ -55,9 +60,13 @@ class RLJob(SamplingJob):
         actor = self._role(ACTOR)
         reference = self._role(REFERENCE) if REFERENCE in specs else actor if config.needs_reference else None
         critic = self._role(CRITIC) if CRITIC in specs else None
-        others = {spec.name: self._role(spec, spec.name) for spec in specs if spec.name in self._passes.of_other_roles}
+        others = self._other_roles()
         return Learner(config, self._passes, total_steps, actor, reference, critic, Advantages(config), others)
 
-    def _validator(self, dataset: PromptDataset, rollout: Rollout, learner: Learner | None = None) -> Validator:
-        measure = learner.teachers.validation_loss if learner and learner.teachers else None
+    def _other_roles(self) -> dict[str, Role]:
+        specs = (spec for spec in roles_with_models(self._config) if spec.name in self._passes.of_other_roles)
+        return {spec.name: self._role(spec, spec.name) for spec in specs}
+
+    def _validator(self, dataset: PromptDataset, rollout: Rollout, teachers: Teachers | None) -> Validator:
+        measure = teachers.validation_loss if teachers else None
         return Validator(self._config, dataset, rollout, self._validation_rules or self._scorer, measure)

@@ -25,6 +25,7 @@ from hpo.rewards.setup import (
     start_reward_function,
     why_unscored,
 )
+from hpo.tracking.terminal import warn
 from hpo.trainer.job import Job
 from hpo.workers.actor import ActorWeights
 from hpo.workers.role import Role
@@ -82,6 +83,8 @@ class SamplingJob(Job):
             self._rules = nothing
         else:
             self._validation_rules = nothing
+        if any(record.fields["reward_model"].get("ground_truth") is not None for record in unrewarded):
+            warn(f"some rows have a ground truth, but none is scored. {reason}")
         return f"They are not scored, since no reward function is set and the default ones do not suit them ({reason})"
 
     def _agent_gives_rewards(self, record: Record) -> bool | None:
@@ -110,11 +113,11 @@ class SamplingJob(Job):
         self._make_room = rollout.make_room
         return self._resources.enter_context(closing(rollout))
 
-    def _fixed_rollout(self, resume: Resume | None, scorer: Scorer) -> Rollout:
-        """Start an engine whose weights never change. Only a checkpoint or an adapter needs the actor to load them."""
-        if not (resume or self._config.actor_rollout_ref.model.lora_adapter_path):
+    def _fixed_rollout(self, resume: Resume | None, scorer: Scorer, actor: Role | None = None) -> Rollout:
+        """Start an engine whose weights never change. Only a checkpoint or an adapter needs an actor to load them."""
+        if not (actor or resume or self._config.actor_rollout_ref.model.lora_adapter_path):
             return self._rollout(None, scorer)
-        actor = self._trained_actor(resume)
+        actor = actor or self._trained_actor(resume)
         rollout = self._rollout(actor, scorer)
         self._give_weights(rollout, actor, resume.state.step if resume else 0)
         return rollout

@@ -4,7 +4,9 @@ import logging
 from dataclasses import replace
 
 from hpo.config.sft_schema import DEFAULT_BATCH, SFTConfig
+from hpo.data.chats import REPLIES
 from hpo.data.readers import Record
+from hpo.errors import DataError
 from hpo.models.loading import end_token_ids
 from hpo.plan.roles import ACTOR
 from hpo.runtime.stopping import StopRequest
@@ -38,6 +40,8 @@ class SFTJob(Job):
     def _train(self) -> Metrics:
         records = self._records(training=True)
         for_validation = self._records(training=False) if self._config.data.val_files else None
+        if self._config.data.min_score is not None and not any(each.fields[REPLIES].is_sampled for each in records):
+            raise DataError("data.min_score is for the samples of `hpo generate`, and data.train_files has none.")
         dataset = self._dataset(records, "Training")
         validation_set = None if for_validation is None else self._dataset(for_validation, "Validation")
         if len(dataset) < self._config.data.train_batch_size == DEFAULT_BATCH:

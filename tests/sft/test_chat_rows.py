@@ -36,11 +36,21 @@ def file(tmp_path):
         ({"question": "Q", "answer": "A"}, {}),
         ({"prompt": chat("Q"), "response": "A"}, {}),
         ({"prompt": chat("Q"), "completion": chat("Q", "A")[1:]}, {}),
+        ({"prompt": "Q", "completion": json.dumps(chat("Q", "A")[1:])}, {}),
+        ({"messages": chat("Q"), "responses": ["A", "B"], "scores": "[1.0, None]"}, {"min_score": 1}),
+        ({"talk": chat("Q", "A"), "prompt": "Not", "responses": ["this"]}, {"messages_key": "talk"}),
+        ({"prompt": "Q", "responses": ["A", "B"], "chats": [None, []]}, {}),
+        (GOOD, {"min_score": 1}),
         ({"in": "Q", "out": "A", "messages": chat("Not", "this")}, {"prompt_key": "in", "response_key": "out"}),
         ({"question": "Q", "answer": "A", "messages": chat("Not", "this")}, {"use_messages": False}),
         (
-            {"info": {"q": "Q", "a": "A"}},
-            {"prompt_key": "info", "response_key": "info", "prompt_dict_keys": ["q"], "response_dict_keys": ["a"]},
+            {"extra_info": {"q": "Q", "a": "A"}},
+            {
+                "prompt_key": "extra_info",
+                "response_key": "extra_info",
+                "prompt_dict_keys": ["q"],
+                "response_dict_keys": ["a"],
+            },
         ),
     ],
 )
@@ -90,7 +100,7 @@ def test_generated_samples_are_chosen_by_their_score_and_never_if_cut_short(file
         (GOOD | {"enable_thinking": "maybe"}, {}, "enable_thinking must be"),
         (GOOD | {"images": ["a.png"]}, {}, "1 image"),
         (SAMPLED | {"scores": [1]}, {}, "an entry for each of the 4"),
-        (SAMPLED | {"chats": [[], None, None, None]}, {}, "several turns"),
+        ({"prompt": "Q", "responses": ["A"]}, {"min_score": 1}, "min_score needs scores"),
         ({"messages": chat("Q", "A" * 40)}, {"max_length": 40}, "61 tokens, over data.max_length=40"),
     ],
 )
@@ -99,9 +109,9 @@ def test_a_bad_row_is_named(file, tokenizer, row, settings, message):
         dataset_of(file(GOOD, row), tokenizer, **settings)
 
 
-def test_a_score_to_choose_by_must_exist_and_leave_something(file, tokenizer):
-    with pytest.raises(DataError, match=r"line 1: data.min_score needs"):
-        dataset_of(file(GOOD), tokenizer, min_score=1)
+def test_a_score_to_choose_by_must_exist_and_leave_something(file, tokenizer, sft):
+    with pytest.raises(DataError, match="is for the samples of `hpo generate`"):
+        sft.run("data.min_score=1")
     with pytest.raises(DataError, match=r"Every response .* 3 because they score under data.min_score=2"):
         dataset_of(file(SAMPLED), tokenizer, min_score=2)
 

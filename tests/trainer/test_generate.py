@@ -66,13 +66,13 @@ def test_rows_that_nothing_can_score_get_samples_alone_and_an_earlier_file_is_ke
 
 
 def test_a_failed_reward_is_no_score_and_a_stop_keeps_the_rows_that_were_done(job):
-    code = "def compute_score(ground_truth, **_):\n    return 1 / (int(ground_truth) != 3)"
+    code = "def compute_score(ground_truth, **_):\n    return 1 / (int(ground_truth) != 5)"
     reward = f"custom_reward_function.path={job.write('failing.py', code)}"
-    rows = generate(job, reward, "data.train_batch_size=6")
-    assert [row["scores"] for row in rows[2:4]] == [[1] * 4, [None] * 4]
+    rows = generate(job, reward, "data.train_batch_size=5")
+    assert [row["scores"] for row in rows[4:]] == [[1] * 4, [None] * 4]
     with pytest.raises(RewardError, match="ZeroDivisionError"):
         generate(job, reward, name="stopped.jsonl")
-    assert len(read_jsonl(job.folder / "stopped.unfinished.jsonl")) == 2
+    assert len(read_jsonl(job.folder / "stopped.unfinished.jsonl")) == 4
 
 
 def test_a_checkpoint_is_sampled_only_if_it_is_named(job):
@@ -105,6 +105,23 @@ def test_an_episode_of_several_turns_is_written_as_a_chat(job, tokenizer):
         assert chat[2]["content"] == "Again."
 
 
+@pytest.mark.parametrize(("chats", "want"), [(1, ["system", "user", "assistant"]), (2, [])])
+def test_an_agents_own_context_is_written_unless_it_is_more_than_one_chat(job, chats, want):
+    code = f"""
+        from hpo.agents import Agent, Chat
+
+        class Own(Agent):
+            async def run(self, episode):
+                for _ in range({chats}):
+                    await Chat(episode, [{{"role": "system", "content": "Hi"}}, *episode.prompt.messages]).reply("So: ")
+    """
+    settings = [f"{ROLLOUT}.agent.path={job.write('own.py', code)}", "data.max_response_length=200", f"{ROLLOUT}.n=1"]
+    ((chat,),) = (row["chats"] for row in generate(job, *settings, "data.train_max_samples=1"))
+    assert [message["role"] for message in chat] == want and all(
+        each["content"].startswith("So: ") for each in chat[2:]
+    )
+
+
 def test_images_travel_in_the_file(job, vision_folder):
     settings = [*image_settings(job, vision_folder()), "data.train_max_samples=3", f"{ROLLOUT}.n=1"]
     stop_at_once = f"{ROLLOUT}.stop_token_ids={list(range(tiny.VOCABULARY + 20))}"
@@ -118,9 +135,10 @@ def test_images_travel_in_the_file(job, vision_folder):
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.jsonl"])
 def test_columns_of_any_shape_are_read_back(tmp_path, name):
     rows = [{"mixed": "007", "empty": {}, "huge": 2**70, "text": "\ud800"}, {"mixed": [1], "empty": {}, "text": "a"}]
+    rows = [row | {"truth": {"value": value}} for row, value in zip(rows, (1, 2.5), strict=True)]
     write_table(tmp_path / name, [*rows, {"day": datetime.date(2020, 1, 2)}])
     *read, last = (record.fields for record in read_records(str(tmp_path / name)))
-    assert read == rows and str(last["day"]) == "2020-01-02"
+    assert read == rows and repr(read[0]["truth"]["value"]) == "1" and str(last["day"]) == "2020-01-02"
 
 
 def test_the_output_and_the_temperature_are_checked_before_any_work(job):

@@ -1,7 +1,8 @@
 """A row of the data together with its samples, as `hpo generate` writes it and SFT reads it."""
 
-from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from hpo.agents import StopReason
 from hpo.agents.splicing import decode
@@ -27,8 +28,9 @@ def with_samples(stored: Record, group: Group, config: DataConfig, tokenizer: An
     row |= {RESPONSES: [_response(each, tokenizer) for each in samples], FINISHED: [*map(_is_finished, samples)]}
     if not all(sample.is_unscored for sample in samples):
         row[SCORES] = [sample.shown_score for sample in samples]
-    if any(len(sample.trajectory.turns) > 1 for sample in samples):
-        row[CHATS] = [_chat(sample, prompt.messages) for sample in samples]
+    chats = [*map(_chat, samples)]
+    if any(chat is not None for chat in chats):
+        row[CHATS] = chats
     return row
 
 
@@ -45,21 +47,20 @@ def _response(sample: Sample, tokenizer: Any) -> str:
     return decode(tokenizer, ids[:-1] if has_ending else ids)
 
 
-def _chat(sample: Sample, prompt: Sequence[Message]) -> list[Message] | None:
-    """Return the messages of an episode of several turns. They are empty if its agent worked in token ids."""
-    if len(sample.trajectory.turns) <= 1:
+def _chat(sample: Sample) -> list[Message] | None:
+    """Return the episode's messages, unless it is one reply to the row's prompt. They are empty if they miss a turn."""
+    rows, turns, prompt = sample.trajectory.rows, len(sample.trajectory.turns), sample.prompt.messages
+    if turns == 0 or (turns == 1 and np.array_equal(rows[0].prompt_ids, sample.prompt.token_ids)):
         return None
-    chat = []
+    chat, replies = [], 0
     for at, message in enumerate(map(without_own_keys, sample.chat)):
-        if at < len(prompt) and message == prompt[at]:
-            # The prompt's own replies are not the model's.
-            message = _with_placeholders(message) | ({"weight": 0} if message["role"] == "assistant" else {})
-        elif images_in([message]):
-            message = message | {"content": [*map(_with_data_url, message["content"])]}
-        else:
-            message = message | {"content": unescaped(text_of(message))}
-        chat.append(message)
-    return chat
+        is_given = at < len(prompt) and message == prompt[at]
+        content = [*map(_with_data_url, message["content"])] if images_in([message]) else unescaped(text_of(message))
+        chat.append(message | {"content": content})
+        if message["role"] == "assistant" and is_given:
+            chat[-1]["weight"] = 0
+        replies += message["role"] == "assistant" and not is_given
+    return chat if replies == turns else []
 
 
 def _with_placeholders(message: Message) -> Message:

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from hpo.config import load_config
+from hpo.config.saving import arguments_without_secrets, without_secrets
 from hpo.errors import ConfigError, DataError
 from hpo.models.chunked_head import chunked_head
 from hpo.trainer.main_ppo import run_ppo
@@ -146,6 +147,8 @@ def test_a_run_needs_no_reward_lowers_the_held_out_loss_and_resumes(job, model_f
     assert not any("score" in name or "reward/mean" in name for row in whole for name in row)
     printed = capsys.readouterr()
     assert "They are not scored" in printed.out and "Warning" not in printed.err
+    job.run(*settings, "trainer.val_only=true")
+    assert job.metrics("run/val_only")[0]["val-core/distillation/loss"] == whole[-1]["val-core/distillation/loss"]
     job.run(*settings, "trainer.total_training_steps=3", name="resumed")
     assert without_timing(job.run(*settings, "trainer.total_training_steps=6", name="resumed")) == without_timing(whole)
 
@@ -199,13 +202,16 @@ def test_verls_keys_for_several_teachers_pass_the_dry_run(model_folder, capsys):
         +{TEACHERS}.math.key=openai/gsm8k +{TEACHERS}.math.model_path={model_folder("qwen2")} {ACTOR}.use_kl_loss=true
         +{TEACHERS}.math.inference.tensor_model_parallel_size=2 +{TEACHERS}.geo.key=geo +{TEACHERS}.geo.model_path=a/b
         {TEACHERS}.teacher_model.num_replicas=0 {MODEL}.path={model_folder()} {ACTOR}.kl_loss_type=k3+"""
-    run_ppo(load_config([*typed.split(), "trainer.dry_run=true"]))
+    run_ppo(config := load_config([*typed.split(), "trainer.dry_run=true", "data.max_response_length=999"]))
+    assert without_secrets(config)["distillation"]["teacher_models"]["math"]["key"] == "openai/gsm8k"
+    assert arguments_without_secrets(typed.split()) == typed.split()
     plan = capsys.readouterr().out
     for part in (
         "on the rows whose data_source is openai/gsm8k",
         "2 workers for: distillation teacher math, distillation teacher geo",
         "The distillation teacher math's pass",
         f"{TEACHERS}.math.inference: a teacher runs in workers",
+        "distillation teacher math's max_position_embeddings is 1,024",
         "topk=64: k3 does not use it",
         "kl_loss_type=k3+: use_task_rewards is false",
     ):
