@@ -49,7 +49,7 @@ def chats_of(record: Record, config: SFTDataConfig, folder: Path = Path(), spool
         found = list(_chats(row, config))
     except DataError as error:
         raise DataError(f"{record.place}: {error}") from None
-    shared = {name: row[name] for name in ("videos", "audios") if name in row}
+    shared: dict[str, Any] = {name: row[name] for name in ("videos", "audios") if name in row}
     shared |= {TOOLS_COLUMN: row[config.tools_key]} if config.tools_key in row else {}
     # The prompt's column may be one that has another meaning in RL's rows, such as extra_info.
     as_prompt, chats = replace(config, apply_chat_template=True, prompt_key=_CHAT), []
