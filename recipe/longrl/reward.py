@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from hpo import DataProto
-from hpo.errors import DataError, RewardError
+from hpo.errors import ConfigError, DataError, RewardError
 from hpo.rewards.managers import Failure, NaiveRewardManager, register, say_unused
 from recipe.longrl import scoring
 from recipe.longrl.judge import Judge, JudgeSettings, messages
@@ -28,9 +28,13 @@ class LongRLRewardManager(NaiveRewardManager):
         max_resp_len: int | None = None,
         overlong_buffer_cfg: Any = None,
         judge: Mapping[str, Any] | None = None,
+        answer_only: bool = False,
     ) -> None:
         super().__init__(tokenizer, num_examine, None, reward_fn_key)
         say_unused("longrl", compute_score, overlong_buffer_cfg)
+        if not isinstance(answer_only, bool):
+            raise ConfigError(f"reward_model.reward_kwargs.answer_only must be true or false, not {answer_only!r}.")
+        self._answer_only = answer_only
         settings = JudgeSettings.find(judge)
         self._judge = Judge(settings) if settings else None
         self._has_reported_truncation = False
@@ -64,6 +68,8 @@ class LongRLRewardManager(NaiveRewardManager):
                 results.append(Failure(str(error)))
             else:
                 scores = scoring.reward(response.citations if response else [], task.evidence, is_correct)
+                if self._answer_only:  # The full score stays as an extra, so that the two rewards' runs compare.
+                    scores |= {"score": scores["answer_acc"], "full_score": scores["score"]}
                 results.append(scores | {"evidence_truncated": float(lost)})
         return results
 

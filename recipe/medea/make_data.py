@@ -17,12 +17,12 @@ from hpo.data.writing import write_splits
 
 _TOPICS = ("bread", "chess", "guitar", "tea", "yoga", "maths")
 _TITLES = {"High": ("A clear guide to {}", "Careful notes on {}"), "Low": ("Shocking {} trick", "Buy my {} course")}
-_COMMENTS = {
+COMMENTS = {
     "High": ("great {} tips", "so clear", "I love {}", "very useful", "thank you"),
     "Low": ("bad {} advice", "just an ad", "too loud", "not about {}", "boring"),
 }
 _FRAMES = 7
-_STANCES = {"High": "支持", "Low": "反对"}
+STANCES = {"High": "支持", "Low": "反对"}
 
 
 def make_row(draw: random.Random, comments: int) -> dict[str, Any]:
@@ -32,14 +32,14 @@ def make_row(draw: random.Random, comments: int) -> dict[str, Any]:
         f"In <think></think>, imagine {comments} comments like 【text】(支持评论1). Then say High or Low."
     )
     imagined = [
-        f"【{draw.choice(_COMMENTS[kind]).format(draw.choice(_TOPICS))}】({_STANCES[kind]}评论{number})"
+        f"【{draw.choice(COMMENTS[kind]).format(draw.choice(_TOPICS))}】({STANCES[kind]}评论{number})"
         for number, kind in enumerate(draw.choices(list(_TITLES), k=comments), 1)
     ]
     return {
         "data_source": "medea",
         "prompt": [{"role": "user", "content": request}],
         "reward_model": {"ground_truth": label},
-        "extra_info": {"real_comments": [text.format(topic) for text in draw.sample(_COMMENTS[label], 4)]},
+        "extra_info": {"real_comments": [text.format(topic) for text in draw.sample(COMMENTS[label], 4)]},
         # A well-formed response that is correct only by chance, for examples/fit_format.py.
         "demonstration": f"<think>{''.join(imagined)}</think>{guess}",
     }

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpo.errors import ConfigError, DataError, RewardError
-from recipe.longrl import make_data, scoring
+from recipe.longrl import laptop_data, make_data, scoring
 from recipe.longrl.reward import LongRLRewardManager
 from tests.support.judge import FakeJudge, completion
 from tests.support.recipes import assert_varied_rewards_reach_the_update, batch_of, fitted_model, scores_of
@@ -298,3 +298,28 @@ def test_a_step_on_a_16k_prompt_runs_it_once_in_little_memory(job):
     print(f"Peak memory: {peak / 1e9:.2f} GB")
     assert (row["prompt_length/min"], row["perf/tokens_computed"]) == (16384, 16384 + 8 * 64)
     assert row["actor/grad_norm"] > 0 and peak < 6e9
+
+
+@pytest.mark.parametrize(("answer", "wanted", "full"), [("Paris", 1, 2), ("Rome", 0, 0.1)])
+def test_an_answer_only_reward_still_logs_the_full_one(tokenizer, answer, wanted, full):
+    data = batch_of(tokenizer, [response([0, 5], answer)], DOCUMENT, **ROW)
+    scores, extras, _ = scores_of(LongRLRewardManager(tokenizer, answer_only=True), data)
+    assert (scores, extras["full_score"], extras["recall"]) == ([wanted], [pytest.approx(full)], [1])
+    with pytest.raises(ConfigError, match="must be true or false"):
+        LongRLRewardManager(tokenizer, answer_only="no")
+
+
+def test_the_laptop_task_leaves_the_citation_and_the_answer_to_rl(tmp_path):
+    laptop_data.main([str(tmp_path)])
+    sft, train, val = (read_jsonl(tmp_path / f"{split}.jsonl") for split in ("sft", "train", "val"))
+    for row in sft:
+        replies, prompt = [*map(scoring.parse, row["responses"])], row["prompt"][-1]["content"]
+        assert sorted(reply.citations for reply in replies) == [["0"], ["1"], ["2"]]
+        assert sorted(reply.answer for reply in replies) == sorted(re.findall(r"has a (\w+) box", prompt))
+    asked = [{row["extra_info"]["question"] for row in rows} for rows in (train, val)]
+    assert not asked[0] & asked[1] and [row["extra_info"]["ref_chunks"] for row in train[:6]] == [[0], [1], [2]] * 2
+    for row in train + val:
+        name, (number,) = re.search(r"is (\w+)'s", row["extra_info"]["question"])[1], row["extra_info"]["ref_chunks"]
+        assert (
+            f"<CHUNK_{number}>{name} has a {row['reward_model']['ground_truth']} box." in row["prompt"][-1]["content"]
+        )

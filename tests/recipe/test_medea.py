@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hpo.errors import ConfigError, DataError
-from recipe.medea import make_data, scoring
+from recipe.medea import laptop_data, make_data, scoring
 from recipe.medea.reward import MedeaRewardManager
 from tests.support.recipes import assert_varied_rewards_reach_the_update, batch_of, fitted_model, run_script, scores_of
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, read_jsonl, write_jsonl
@@ -156,3 +156,13 @@ def test_the_script_for_images_plans_to_share_them(tmp_path):
 def test_an_embedder_that_does_not_load_stops_the_start(job, task):
     with pytest.raises(ConfigError, match="embedding_model=/absent"):
         job.run(*task[1], "reward_model.reward_kwargs={embedding_model: /absent}")
+
+
+def test_the_laptop_task_leaves_the_label_to_rl(tmp_path):
+    laptop_data.main([str(tmp_path)])
+    sft, train, val = (read_jsonl(tmp_path / f"{split}.jsonl") for split in ("sft", "train", "val"))
+    for row in sft:
+        high, low = map(scoring.parse, row["responses"])
+        assert (high.label, low.label, len(set(high.comments))) == ("High", "Low", 2) and high.comments == low.comments
+    titles = [{row["prompt"][-1]["content"] for row in rows} for rows in (sft + train, val)]
+    assert not titles[0] & titles[1] and [row["reward_model"]["ground_truth"] for row in train] == ["High", "Low"] * 128
