@@ -42,6 +42,7 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m hpo.config.key_reference > docs/configuration.md
+	$(BIN)/python -m hpo.families.feature_table > docs/model-features.md
 
 # What benchmarks/offline.sh installs on a machine with no network that has torch, transformers and what usually comes
 # with them. Dependencies are not followed, so nothing here can replace that machine's torch, transformers or numpy.

@@ -15,12 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from hpo import serialization
 from hpo.errors import DataError
 
 _FILE_FORMAT = 1
+_AUTO_PADDING = "_verl_auto_padding"  # In `meta_info`.
 
 
 def object_column(values: Iterable[Any]) -> np.ndarray:
@@ -96,7 +97,12 @@ class DataProto:
         tensors: Mapping[str, torch.Tensor] | None = None,
         non_tensors: Mapping[str, Any] | None = None,
         meta_info: Mapping[str, Any] | None = None,
+        num_batch_dims: int = 1,
+        auto_padding: bool = False,
     ) -> DataProto:
+        """With `auto_padding`, `chunk` also takes a number that does not divide the rows."""
+        if num_batch_dims != 1:
+            raise ValueError(f"A batch has one batch dimension, so num_batch_dims cannot be {num_batch_dims}")
         sizes = {key: len(tensor) for key, tensor in (tensors or {}).items()}
         if len(set(sizes.values())) > 1:
             raise ValueError(f"The tensors differ in their number of rows: {sizes}")
@@ -105,15 +111,39 @@ class DataProto:
             key: column if isinstance(column, np.ndarray) else object_column(column)
             for key, column in (non_tensors or {}).items()
         }
-        return cls(batch, columns, dict(meta_info or {}))
+        return cls(batch, columns, dict(meta_info or {}) | ({_AUTO_PADDING: True} if auto_padding else {}))
 
     @classmethod
-    def from_single_dict(cls, data: Mapping[str, Any], meta_info: Mapping[str, Any] | None = None) -> DataProto:
+    def from_single_dict(
+        cls, data: Mapping[str, Any], meta_info: Mapping[str, Any] | None = None, auto_padding: bool = False
+    ) -> DataProto:
         for key, column in data.items():
             if not isinstance(column, torch.Tensor | np.ndarray):
                 raise ValueError(f"Column {key!r} must be a tensor or an array, not {type(column).__name__}")
         tensors = {key: column for key, column in data.items() if isinstance(column, torch.Tensor)}
-        return cls.from_dict(tensors, {key: data[key] for key in data if key not in tensors}, meta_info)
+        return cls.from_dict(
+            tensors, {key: data[key] for key in data if key not in tensors}, meta_info, 1, auto_padding
+        )
+
+    @classmethod
+    def from_tensordict(
+        cls, tensor_dict: TensorDict, meta_info: Mapping[str, Any] | None = None, num_batch_dims: int = 1
+    ) -> DataProto:
+        """Undo `to_tensordict`."""
+        entries = dict(tensor_dict.items())
+        tensors = {key: each for key, each in entries.items() if isinstance(each, torch.Tensor)}
+        columns = {key: each.tolist() for key, each in entries.items() if isinstance(each, NonTensorStack)}
+        shared = {key: each.data for key, each in entries.items() if key not in tensors | columns}
+        return cls.from_dict(tensors, columns, {**(meta_info or {}), **shared}, num_batch_dims)
+
+    def to_tensordict(self) -> TensorDict:
+        """Return everything in one TensorDict, other columns as NonTensorStack and `meta_info` as NonTensorData."""
+        entries: dict[str, Any] = self._tensors()
+        columns = {key: NonTensorStack(*map(NonTensorData, each)) for key, each in self.non_tensor_batch.items()}
+        shared = {key: NonTensorData(each, batch_size=[len(self)]) for key, each in self.meta_info.items()}
+        if len(entries | columns | shared) < len(entries) + len(columns) + len(shared):
+            raise ValueError("A TensorDict needs different names for the tensors, the other columns and meta_info")
+        return TensorDict(entries | columns | shared, batch_size=[len(self)])
 
     @staticmethod
     def concat(data: Sequence[DataProto]) -> DataProto:
@@ -192,7 +222,17 @@ class DataProto:
         rows = np.arange(len(self))
         return self.select_idxs(np.repeat(rows, repeat_times) if interleave else np.tile(rows, repeat_times))
 
+    def sample_level_repeat(self, repeat_times: Any) -> DataProto:
+        """Repeat each row its own number of times."""
+        times = repeat_times.cpu() if isinstance(repeat_times, torch.Tensor) else repeat_times
+        return self.select_idxs(np.repeat(np.arange(len(self)), times))
+
+    def is_padding_enabled(self) -> bool:
+        return bool(self.meta_info.get(_AUTO_PADDING))
+
     def chunk(self, chunks: int) -> list[DataProto]:
+        if chunks > 0 and self.is_padding_enabled():
+            return [self.select_idxs(rows) for rows in np.array_split(np.arange(len(self)), chunks)]
         if chunks < 1 or len(self) % chunks:
             raise ValueError(f"{len(self)} rows do not divide into {chunks} equal chunks")
         size = len(self) // chunks

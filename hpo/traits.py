@@ -16,6 +16,7 @@ class EstimatorTraits:
     sees_gaps: bool = True  # Its mask has a gap between an episode's rows, by which it can tell turns apart.
     keys: tuple[str, ...] | None = None  # The estimator-specific keys under `algorithm` that it reads. None is any.
     needs_reward_parts: bool = False  # It gets `reward_parts`: each episode's extras of `algorithm.gdpo_reward_keys`.
+    numbers: tuple[str, ...] = ()  # Reward extras or row columns that it gets as keywords, with a number an episode.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,7 @@ class LossTraits:
     penalises_chosen: bool = False  # Those tokens have a gradient even where the advantage is zero.
     columns: tuple[str, ...] = ()  # The batch's columns that it gets, as keyword arguments.
     keys: tuple[str, ...] | None = None  # The loss-specific keys under `actor` that it reads. None is any.
+    numbers: tuple[str, ...] = ()  # Reward extras or row columns that it gets as keywords, with a number a row.
 
 
 # For these, an observation between two turns takes no time.

@@ -7,6 +7,7 @@ from hypothesis import settings
 from tests.support import runs, tiny, vision
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "SWANLAB_MODE": "offline"}
 for name in ("URL", "MODEL", "API_KEY"):  # No test may reach a judge that it did not start.
     os.environ.pop(f"LONGRL_JUDGE_{name}", None)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -10,6 +10,7 @@ import pytest
 
 from hpo import cli
 from hpo.config.key_reference import manual_page
+from hpo.families import feature_table
 from hpo.trainer.main_ppo import main
 from tests.support import episodes
 from tests.support.runs import MODEL, REPOSITORY, read_jsonl, write_jsonl
@@ -21,7 +22,8 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 def training_commands(path):
     text = path.read_text().replace("\\\n", " ")
     return [
-        shlex.split(rest, comments=True) for rest in re.findall(r"^ *python -m hpo\.trainer\.main_ppo (.*)", text, re.M)
+        shlex.split(rest, comments=True)
+        for rest in re.findall(r"^ *(?:python -m hpo\.trainer\.main_ppo|hpo train) (.*)", text, re.M)
     ]
 
 
@@ -159,7 +161,7 @@ def test_the_manuals_sft_and_rejection_sampling(tmp_path, model_folder, monkeypa
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [*PAGES, *REPOSITORY.glob("recipe/*/README.md")]:
+    for page in [*PAGES, *REPOSITORY.glob("docs/tutorials/*.md"), *REPOSITORY.glob("recipe/*/README.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page}: {path}"
@@ -171,3 +173,8 @@ def test_the_manuals_links_lead_somewhere():
 
 def test_the_manual_lists_the_schemas_keys():
     assert (REPOSITORY / "docs/configuration.md").read_text() == manual_page(), "run: make docs"
+
+
+def test_the_manual_lists_the_adapters_features():
+    written = subprocess.check_output([sys.executable, "-m", feature_table.__name__], text=True)  # Without tests' own.
+    assert (REPOSITORY / "docs/model-features.md").read_text() == written, "run: make docs"

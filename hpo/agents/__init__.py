@@ -9,7 +9,7 @@ from hpo.agents.tool_agent import ToolAgent
 from hpo.agents.trajectory import Row, Trajectory, Turn
 from hpo.data.dataset import Prompt
 from hpo.engines.engine import Generation, SamplingParams, StopReason
-from hpo.tools import ToolError
+from hpo.tools import ToolError, function_tool
 
 __all__ = [
     "Agent",
@@ -31,5 +31,6 @@ __all__ = [
     "Trajectory",
     "Transcript",
     "Turn",
+    "function_tool",
     "register_agent",
 ]

@@ -1,6 +1,7 @@
 """Finding and building the agents that the configuration and the rows name."""
 
 import inspect
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 
 from hpo.agents.agent import Agent
 from hpo.agents.environment import Environment, EnvironmentAgent
+from hpo.agents.tool_agent import ToolAgent
 from hpo.agents.verl.agent_loop import AgentLoopBase
 from hpo.agents.verl.loop_agent import LoopAgent
 from hpo.config.schema import Config
@@ -16,6 +18,8 @@ from hpo.errors import ConfigError, as_config_error
 from hpo.plugins import import_object, import_source
 from hpo.registry import AGENTS
 from hpo.tools.loading import read_yaml
+
+logger = logging.getLogger(__name__)
 
 _KEY = "actor_rollout_ref.rollout.agent"
 _KINDS = "hpo.agents.Agent or hpo.agents.Environment, or of verl's AgentLoopBase as hpo has it"
@@ -30,7 +34,14 @@ class Agents:
         rollout = config.actor_rollout_ref.rollout
         path, name, kwargs = rollout.agent.path, rollout.agent_name, rollout.agent.kwargs
         self._loops = _listed_loops(rollout.agent.agent_loop_config_path)
+        # The tools under `multi_turn` are for the configured agent, and not for one that only some rows choose.
+        self._offers_tools = rollout.multi_turn.names_tools and rollout.multi_turn.enable is not False
         self.configured = self._build(_in_file(path, rollout.agent.name), kwargs) if path else self._named(name, kwargs)
+        is_plugin = bool(path) or name not in AGENTS.built_in
+        can_call = isinstance(self.configured, ToolAgent | LoopAgent) or self.configured.prompt_tools()
+        if rollout.multi_turn.names_tools and is_plugin and not can_call:
+            logger.info("The tools under multi_turn are unused, unless a row's agent_name chooses tool_agent.")
+        self._offers_tools = False
 
     def for_row(self, fields: Mapping[str, Any]) -> Agent:
         name = fields.get("agent_name")
@@ -56,7 +67,7 @@ class Agents:
             if not issubclass(part, Environment) and not inspect.iscoroutinefunction(part.run):
                 raise ConfigError(f"{part.__name__}.run must be async. For plain code, write an Environment.")
             with as_config_error(f"Building {part.__name__} with {_KEY}.kwargs"):
-                self._built[key] = agent = _as_agent(part, kwargs)
+                self._built[key] = agent = _as_agent(part, kwargs, self._offers_tools)
                 agent.prepare(self._config, self._tokenizer)
         return self._built[key]
 
@@ -69,11 +80,13 @@ def _is_part(candidate: Any) -> bool:
     return isinstance(candidate, type) and issubclass(candidate, Agent | Environment | AgentLoopBase)
 
 
-def _as_agent(part: Any, kwargs: Mapping[str, Any]) -> Agent:
+def _as_agent(part: Any, kwargs: Mapping[str, Any], offers_tools: bool) -> Agent:
     if issubclass(part, AgentLoopBase):
         return LoopAgent(part, kwargs)
     inspect.signature(part).bind(**kwargs)
-    return EnvironmentAgent(part, kwargs) if issubclass(part, Environment) else part(**kwargs)
+    if issubclass(part, Environment):
+        return EnvironmentAgent(part, kwargs, offers_tools and not part.raw_text)
+    return part(**kwargs)
 
 
 def _listed_loops(path: str | None) -> dict[str, tuple[Any, dict[str, Any]]]:

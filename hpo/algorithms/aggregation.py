@@ -32,9 +32,26 @@ class LossTotals:
         return cls(float(counts.sum()), float((counts > 0).sum()), mask.shape[-1], counts)
 
 
-def agg_loss(loss_mat: Tensor, loss_mask: Tensor, loss_agg_mode: str, totals: LossTotals | None = None) -> Tensor:
-    """Sum these rows' token losses, and divide by the mode's denominator from `totals` (by default, these rows')."""
-    weights = token_weights(loss_agg_mode, totals or LossTotals.of(loss_mask))
+def agg_loss(
+    loss_mat: Tensor,
+    loss_mask: Tensor,
+    loss_agg_mode: str,
+    totals: LossTotals | None = None,
+    dp_size: int = 1,
+    batch_num_tokens: float | None = None,
+    global_batch_size: float | None = None,
+    loss_scale_factor: int | None = None,
+) -> Tensor:
+    """Sum these rows' token losses, and divide by the mode's denominator from `totals` (by default, these rows').
+
+    The further arguments are verl's. `dp_size` multiplies the result, and each other one replaces a total.
+    """
+    given = {"tokens": batch_num_tokens, "sequences": global_batch_size, "response_length": loss_scale_factor}
+    changes: dict[str, Any] = {name: float(value) for name, value in given.items() if value is not None}
+    needed = "tokens" if loss_agg_mode == "token-mean" else "sequences"
+    if dp_size > 1 and loss_agg_mode != "token-sum" and totals is None and needed not in changes:
+        raise ValueError(f"With dp_size above 1, {loss_agg_mode} needs batch_num_tokens or global_batch_size.")
+    weights = token_weights(loss_agg_mode, replace(totals or LossTotals.of(loss_mask), **changes)) * dp_size
     return (masked_sum(loss_mat, loss_mask, axis=-1) * weights.to(loss_mat)).sum()
 
 

@@ -251,11 +251,12 @@ def compute_value_loss(
     cliprange_value: float,
     loss_agg_mode: str = "token-mean",
     totals: LossTotals | None = None,
+    **global_sizes: Any,
 ) -> tuple[Tensor, Tensor]:
     """Return PPO's clipped value loss, which is half the squared error, and the share of tokens that were clipped."""
     plain = (vpreds - returns).square()
     clipped = (vpreds.clamp(values - cliprange_value, values + cliprange_value) - returns).square()
-    loss = 0.5 * agg_loss(torch.maximum(plain, clipped), response_mask, loss_agg_mode, totals)
+    loss = 0.5 * agg_loss(torch.maximum(plain, clipped), response_mask, loss_agg_mode, totals, **global_sizes)
     return loss, masked_mean((clipped > plain).float(), response_mask)
 
 

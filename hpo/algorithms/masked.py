@@ -14,12 +14,13 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
     return masked_sum(values, mask, axis) / torch.where(count > 0, count, 1)
 
 
-def masked_var(values: Tensor, mask: Tensor) -> Tensor:
-    """Return the unbiased variance of the unmasked entries."""
-    return masked_sum((values - masked_mean(values, mask)) ** 2, mask) / (mask.sum() - 1).clamp(min=1)
+def masked_var(values: Tensor, mask: Tensor, unbiased: bool = True) -> Tensor:
+    return masked_sum((values - masked_mean(values, mask)) ** 2, mask) / (mask.sum() - int(unbiased)).clamp(min=1)
 
 
-def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Shift and scale to mean 0 and variance 1 over the unmasked entries."""
+def masked_whiten(values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:
+    """Scale the unmasked entries to variance 1 and, with `shift_mean`, shift them to mean 0."""
     precise = values.double()
-    return ((precise - masked_mean(precise, mask)) * torch.rsqrt(masked_var(precise, mask) + 1e-8)).to(values.dtype)
+    mean = masked_mean(precise, mask)
+    whitened = (precise - mean) * torch.rsqrt(masked_var(precise, mask) + 1e-8)
+    return (whitened if shift_mean else whitened + mean).to(values.dtype)

@@ -44,6 +44,8 @@ class Batch(DataProto):
     episode_tokens = Column("episode_tokens")  # The number of trained tokens in all of its episode's rows.
     observed_before = Column("observed_before")  # The number of tokens observed since its episode's previous row.
     reward_baseline = Column("reward_baseline")  # The score of its group's greedy episode, or 0.
+    fields = Column("row_fields")  # The columns of the data's row, if an estimator of the user's may want them.
+    extras = Column("reward_extras")  # The reward's extras, likewise.
     distillation_teacher = Column("distillation_teacher")  # The number of its teacher, under distillation.
     # For each row under router replay, its `RowExperts`: the engine's (R3), or those of the old log-probs' pass (R2).
     experts = Column("experts")

@@ -12,13 +12,13 @@ from hpo.batch.experts import share_in_batch
 from hpo.batch.groups import Group, Sample
 from hpo.config.distillation_schema import DistillationConfig
 from hpo.config.schema import Config
-from hpo.errors import HpoError, RewardError, as_config_error
+from hpo.errors import ConfigError, HpoError, RewardError, as_config_error
 from hpo.images.token_ids import pictures_in
 from hpo.plan.roles import roles_of
 from hpo.protocol import object_column
-from hpo.registry import COLUMNS
+from hpo.registry import ADVANTAGE_ESTIMATORS, COLUMNS
 
-EpisodeColumns = Mapping[str, Callable[[Sample], float]]
+EpisodeColumns = Mapping[str, Callable[[Sample], Any]]
 
 
 def registered_columns(config: Config) -> list[str]:
@@ -29,15 +29,31 @@ def registered_columns(config: Config) -> list[str]:
     ]
     for name in names:
         COLUMNS.get(name)
+    if taken := [name for name in config.declared_numbers if name in COLUMN_NAMES or name in config.declared_columns]:
+        raise ConfigError(f"{taken[0]} is a column of the batch, so a part's traits cannot list it among `numbers`.")
     return names
 
 
 def run_columns(config: Config) -> EpisodeColumns:
-    """Return the numbers that the configured parts need of each episode, by column."""
+    """Return the values that the configured parts need of each episode, by column."""
     columns = dict(teacher_column(config.distillation)) if config.distillation.enabled else {}
     if config.learns_from_rewards and config.algorithm.traits.needs_reward_parts:
         columns |= {reward_part_column(name): partial(_reward_part, name) for name in config.algorithm.gdpo_reward_keys}
-    return columns
+    if config.learns_from_rewards and not ADVANTAGE_ESTIMATORS.is_own(config.algorithm.adv_estimator):
+        columns |= {Batch.fields: lambda sample: sample.prompt.fields, Batch.extras: lambda sample: sample.extras}
+    return columns | {name: partial(_declared_number, name) for name in config.declared_numbers}
+
+
+def _declared_number(name: str, sample: Sample) -> np.float32:
+    fields = sample.prompt.fields
+    known = (fields.get("extra_info") or {}) | fields | sample.extras
+    if not isinstance(value := known.get(name), int | float) or not np.isfinite(value):
+        raise RewardError(
+            f"{sample.prompt.place}: a plug-in asks for {name}, which must be a finite number among the reward's "
+            f"extras, the row's columns or its extra_info, and is {value!r:.60}. "
+            f"They have: {', '.join(map(str, known))}."
+        )
+    return np.float32(value)
 
 
 def teacher_column(settings: DistillationConfig) -> EpisodeColumns:
@@ -131,7 +147,7 @@ def _compute(name: str, sample: Sample) -> np.ndarray:
 
 
 def _column(values: list[Any]) -> np.ndarray:
-    return np.array(values) if isinstance(values[0], int | float) else object_column(values)
+    return np.array(values) if isinstance(values[0], int | float | np.number) else object_column(values)
 
 
 def _engine_log_probs(row: Row) -> np.ndarray:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hpo.protocol import object_column
+
 ACCURACY = "acc"
 
 
@@ -18,4 +20,14 @@ def numeric_extras(samples: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray
                 if name not in columns:
                     columns[name] = np.full(len(samples), np.nan)
                 columns[name][row] = value
+    return columns
+
+
+def as_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """Return an array for each name: of floats with NaN for a missing one, or else of objects with None."""
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        is_numeric = all(isinstance(value, int | float | None) for value in values)
+        columns[name] = np.array(values, dtype=np.float64) if is_numeric else object_column(values)
     return columns

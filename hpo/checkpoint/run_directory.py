@@ -99,6 +99,7 @@ def open_run_directory(config: Config, find_damage: FindDamage = first_damage) -
     checkpoints = Checkpoints(config.trainer)
     for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir", "export_dir"):
         _make_folder(key, getattr(config.trainer, key))
+    _make_folder("profile_dir", config.trainer.profile_dir if config.trainer.profile_steps else None)
     with (checkpoints.folder / ".lock").open("w") as lock:
         try:
             # Without the lock, `atomic.recover` could remove a save that another job has in progress.

@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import Any, Protocol
 
 from hpo.batch.groups import Group, Sample
@@ -27,10 +28,12 @@ from hpo.collect.group_filters import GroupFilter
 from hpo.collect.prompt_loader import PromptLoader
 from hpo.collect.rollout import Rollout
 from hpo.config.schema import Config
+from hpo.data.custom_sampler import CustomSampler
 from hpo.data.dataset import PromptDataset
 from hpo.data.sampler import Draw, PromptSampler
 from hpo.errors import HpoError
 from hpo.rewards.failures import settle_failures
+from hpo.rewards.manager_view import scored_view
 from hpo.tracking.terminal import warn
 
 _QUIET_BATCHES = 4  # A step may reject so many batches' worth of groups before that is worth a word.
@@ -48,6 +51,7 @@ class Collected:
     epoch: int = 0
     error_rate: float = 0.0
     reward_seconds: float = 0.0  # The time spent waiting for rewards after generation had ended.
+    rows: list[int] = field(default_factory=list)  # For each of `played`, its place in the data set.
 
 
 class EpisodeSource(Protocol):
@@ -112,6 +116,12 @@ class Collector:
             step.groups += (passed := _passing(wave, self._replacing))
             if not self._refills_at_once:
                 self._count_rejected(step, len(wave) - len(passed))
+        if (
+            isinstance(self._sampler, CustomSampler)
+            and self._sampler.is_curriculum
+            and any(g.usable for g in step.played)
+        ):
+            self._sampler.update(scored_view(step.played, step.rows, self._rollout.scorer.pad_token_id))
         step.groups = _passing(step.groups, self._selecting)
         if not any(group.usable for group in step.groups):
             raise HpoError("No sample of this step is left to train on: all were filtered out or lost their baseline.")
@@ -158,6 +168,7 @@ class Collector:
             return None
         draw, task = self._started.popleft()
         step.draws, step.epoch = step.draws + 1, draw.epoch
+        step.rows.append(draw.row)
         return task
 
     def _check_errors(self, step: Collected, still_to_come: int = 0) -> float:
@@ -194,6 +205,10 @@ class Collector:
         usable = sum(len(group.usable) for group in step.played)
         metrics["training/samples_filtered"] = usable - trained
         metrics["training/samples_dropped"] = metrics["training/samples_played"] - usable
+        if compared := [
+            group.usable for group in step.played if len(group.usable) > 1 and not group.usable[0].is_unscored
+        ]:
+            metrics["training/equal_group_ratio"] = fmean(len({each.score for each in own}) == 1 for own in compared)
         if self._replacing:
             metrics["train/num_gen_batches"] = math.ceil(step.draws / self._draws_per_round)
             metrics["train/filter_pass_rate"] = self._batch_size / step.draws

@@ -53,10 +53,15 @@ class MultiTurnConfig(Section):
     )
     use_inference_chat_template: bool = hint(False, "each token is trained in the context that it was sampled in")
     tokenization_sanity_check_mode: str = hint("strict", _AS_SAMPLED)
+    function_tool_path: str | None = key(None, "A .py file whose functions under @function_tool are tools")
+
+    @property
+    def names_tools(self) -> bool:
+        return bool(self.tools or self.tool_config_path or self.function_tool_path)
 
     @property
     def uses_tools(self) -> bool:
-        is_given = bool(self.tools or self.tool_config_path or self.interaction_config_path)
+        is_given = self.names_tools or bool(self.interaction_config_path)
         return is_given if self.enable is None else self.enable
 
 

@@ -10,13 +10,13 @@ from hpo.config.key_reference import key_reference
 from hpo.config.loading import load_config
 from hpo.config.schema import Config
 
+PRESETS = "ppo_trainer, quickstart, quickstart_vision, quickstart_distillation"
+
 
 def parse_command_line(
     argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
 ) -> Config:
-    options = read_arguments(
-        argv, default_config, "ppo_trainer, quickstart, quickstart_vision, quickstart_distillation", key_reference()
-    )
+    options = read_arguments(argv, default_config, PRESETS, key_reference())
     return load_config(options.overrides, options.config_name, options.config_path, defaults)
 
 
@@ -26,10 +26,15 @@ def read_arguments(
     presets: str,
     keys: str,
     description: str = "Train a language model with reinforcement learning.",
+    may_sweep: bool = False,
 ) -> argparse.Namespace:
     """Parse `argv` into `overrides`, `config_name` and `config_path`. `presets` and `keys` are shown by --help."""
     parser = job_parser(description, default_config, presets)
     parser.epilog = keys
+    if may_sweep:
+        parser.add_argument(
+            "--multirun", "-m", action="store_true", help="run each combination of values such as a=1,2"
+        )
     return parser.parse_intermixed_args(sys.argv[1:] if argv is None else list(argv))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from hpo.config.keys import KeyInfo, walk
 from hpo.config.schema import Config
 from hpo.config.sft_dialect import OLD_SPELLINGS, SFTDialect
-from hpo.config.verl_aliases import ALIASES, REFUSED, REFUSED_VALUES, VALUE_ALIASES
+from hpo.config.verl_aliases import ALIASES, REFUSED, REFUSED_VALUES, UNUSED, VALUE_ALIASES
 
 _GROUPED = "actor_rollout_ref"
 _KEY_COLUMNS = ("Key", "Default", "Meaning")
@@ -23,6 +23,8 @@ def key_reference() -> str:
         rows = (_key_row(name.removeprefix(f"{group}."), default, info) for name, default, info in entries)
         tables.append(_table(group or "Top level", _KEY_COLUMNS, rows))
     tables.append(_table("Other spellings", ("Spelling", "Key"), _spelling_rows()))
+    unused = (f"| {_listed(names)} | {reason} |" for reason, names in UNUSED.items())
+    tables.append(_table("Accepted and unused", ("Keys", "Reason"), unused))
     tables.append(_table("Refused", ("Keys", "Accepted as", "Reason"), _refusal_rows()))
     return "\n\n".join(tables)
 

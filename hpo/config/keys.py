@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,19 @@ class Section:
 
     def __contains__(self, name: str) -> bool:
         return hasattr(self, name)
+
+
+class OpenSection(Section):
+    """A section with a dictionary for a plug-in's own keys, which the plug-in reads as it does the others."""
+
+    plugin_keys_in = ""  # The name of that dictionary.
+
+    if not TYPE_CHECKING:  # A type checker should go on finding misspelt keys.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in (own := vars(self).get(self.plugin_keys_in, {})):
+                raise AttributeError(f"{type(self).__name__} has no key {name!r}")
+            return own[name]
 
 
 def key(default: Any, meaning: str, **limits: Any) -> Any:

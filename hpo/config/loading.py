@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,6 +21,7 @@ from hpo.config import verl_aliases
 from hpo.config.composing import compose_tree, read_presets
 from hpo.config.dialect import BASE_CONFIG, Dialect
 from hpo.config.keys import is_under, walk
+from hpo.config.plugin_keys import home_of
 from hpo.config.saving import argument_without_secrets
 from hpo.config.schema import Config
 from hpo.config.validation import validate
@@ -66,26 +67,42 @@ def load_config(
     return config
 
 
+def parse_override(text: str) -> Override:
+    if (found := _TAKEN_AS_TEXT.fullmatch(text)) and found[2] != "null":
+        text = f"{found[1]}='{found[2]}'"
+    elif found := _COMMAND.fullmatch(text):
+        text = found[1] + QuotedString(found[2], Quote.single).with_quotes()
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException as error:
+        reason, shown = str(error).splitlines()[0], argument_without_secrets(text)
+        raise ConfigError(f"Cannot read {shown!r} as key=value: {reason}. Quote special characters.") from None
+
+
+def as_override(value: Any) -> str:
+    """Return the value in the grammar of Hydra's overrides."""
+    if isinstance(value, str | Path):
+        return QuotedString(str(value), Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{name}:{as_override(each)}' for name, each in value.items())}}}"
+    if isinstance(value, list | tuple | range):
+        return f"[{','.join(map(as_override, value))}]"
+    return "null" if value is None else str(value)
+
+
 def _rewrite(overrides: Sequence[str], dialect: Dialect) -> tuple[list[str], set[str]]:
     """Return each override as Hydra's `++canonical.name=value`, and the names that the command line set."""
     rewritten, given = [], dict[str, tuple[str, Any]]()
     for text in overrides:
-        if (found := _TAKEN_AS_TEXT.fullmatch(text)) and found[2] != "null":
-            text = f"{found[1]}='{found[2]}'"
-        elif found := _COMMAND.fullmatch(text):
-            text = found[1] + QuotedString(found[2], Quote.single).with_quotes()
-        try:
-            override = OverridesParser.create().parse_override(text)
-        except HydraException as error:
-            reason, shown = str(error).splitlines()[0], argument_without_secrets(text)
-            raise ConfigError(f"Cannot read {shown!r} as key=value: {reason}. Quote special characters.") from None
+        override = parse_override(text)
+        text = str(override.input_line)
         spelt, name = override.key_or_group, dialect.canonical(override.key_or_group)
         if (backend := dict(dialect.backends).get(spelt)) and isinstance(override.value(), str):
             if override.value() != backend:
                 raise ConfigError(f"{text} is not supported: hpo trains with FSDP2, which is {spelt}={backend}.")
             continue
         if override.is_sweep_override():
-            raise ConfigError(f"{spelt} has several values. Write a list as [a,b], or quote the text.")
+            raise ConfigError(f"{spelt} has several values. Write a list as [a,b], quote the text, or add --multirun.")
         if override.is_delete():
             rewritten.append(text.replace(spelt, name, 1))
             continue
@@ -113,24 +130,38 @@ def _canonical_values(tree: dict[str, Any], overridden: set[str], dialect: Diale
     """Return the values by canonical name. A YAML file's alias beats the default, and the command line beats both."""
     leaves, defaults = dict(_leaves(tree, dialect)), dialect.defaults
     values = {name: value for name, value in leaves.items() if name in defaults}
-    unknown = []
-    for spelt in leaves.keys() - values.keys():
+    others = {}
+    # verl's files leave null the spellings that are not in use, so a null undoes neither another nor a default.
+    for spelt in sorted(leaves.keys() - values.keys(), key=lambda spelt: (leaves[spelt] is not None, spelt)):
         name, value = dialect.canonical(spelt), leaves[spelt]
         if name not in defaults:
-            is_harmless = (refusal := verl_aliases.refusal(name)) and value in refusal.harmless
-            unknown += [] if is_harmless else [_describe_unknown(name, dialect)]
+            others[name] = value
         elif isinstance(defaults[name], dict) and isinstance(value, dict):
             values[name] = value | (values.get(name) or {})
-        elif name not in overridden:
+        elif name not in overridden and (value is not None or defaults[name] is None):
             values[name] = value
-    if unknown:
-        raise ConfigError("\n".join(sorted(unknown)))
-    return {name: verl_aliases.canonical_value(name, value) for name, value in values.items()}
+    values = {name: verl_aliases.canonical_value(name, value) for name, value in values.items()}
+    _place_others(others, values, dialect)
+    return values
+
+
+def _place_others(others: dict[str, Any], values: dict[str, Any], dialect: Dialect) -> None:
+    """Add to `values` the keys that the schema lacks, if they are a plug-in's or do nothing. Raise for the rest."""
+    problems = []
+    for name, value in others.items():
+        if refusal := verl_aliases.refusal(name):
+            problems += [] if value in refusal.harmless else [f"{name} is not supported: {refusal.reason}."]
+        elif verl_aliases.why_unused(name):
+            values["unused_keys"] = [*(values.get("unused_keys") or ()), name]
+        elif home := home_of(name, values, dialect.defaults):
+            values[home] = (values.get(home) or {}) | {name.rpartition(".")[2]: value}
+        else:
+            problems.append(_describe_unknown(name, dialect))
+    if problems:
+        raise ConfigError("\n".join(sorted(problems)))
 
 
 def _describe_unknown(name: str, dialect: Dialect) -> str:
-    if refusal := verl_aliases.refusal(name):
-        return f"{name} is not supported: {refusal.reason}."
     name, keys = dialect.respelt(name), [*map(dialect.respelt, filter(dialect.takes, dialect.defaults))]
     if inside := [known for known in keys if is_under(known, name)]:
         return f"{name} is a group of keys, such as {inside[0]}, and takes no value of its own."
@@ -154,6 +185,8 @@ def _apply_schema(values: dict[str, Any], dialect: Dialect) -> Config:
         try:
             OmegaConf.update(typed, name, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
+            if value is None and is_under(name, "reward_model"):  # verl has moved these keys, and leaves them null.
+                continue
             raise ConfigError(f"{name}={value!r} has the wrong type: {str(error).splitlines()[0]}") from None
     config: Any = OmegaConf.to_object(typed)
     return config

@@ -1,12 +1,13 @@
 """Every configuration key, under verl's names. The keys of models and engines are in `worker_schema.py`."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from hpo.config.agent_schema import SandboxConfig
 from hpo.config.correction import RolloutCorrectionConfig
 from hpo.config.distillation_schema import DistillationConfig
-from hpo.config.keys import Section, hint, key, off, section
+from hpo.config.keys import OpenSection, Section, hint, key, off, section
 from hpo.config.worker_schema import (
     DTYPES,
     ActorRolloutRefConfig,
@@ -20,10 +21,26 @@ from hpo.registry import ADVANTAGE_ESTIMATORS, KL_ESTIMATORS
 from hpo.traits import EstimatorTraits
 
 JobKind = Literal["rl", "sft", "generate"]
+# The keys under `trainer` that may send a run's files outside its directory.
+OUTPUT_FOLDERS = ("export_dir", "tensorboard_dir", "rollout_data_dir", "validation_data_dir", "profile_dir")
 
 
 @dataclass
-class DataConfig(Section):
+class DatasetClassConfig(Section):
+    path: str | None = key(None, "A .py file or a module with a data set class, which makes the rows from the files")
+    name: str | None = key(None, "That class")
+
+
+@dataclass
+class SamplerConfig(Section):
+    class_path: str | None = key(None, "A .py file or a module with a sampler class, which chooses the prompts")
+    class_name: str | None = key(None, "That class")
+
+
+@dataclass
+class DataConfig(OpenSection):
+    plugin_keys_in = "custom_kwargs"
+
     train_files: list[str] = key([], "Files (Parquet, JSON, CSV, TSV), folders, patterns or hub data sets")
     val_files: list[str] = key([], "The same, for validation. Without them there is none")
     train_batch_size: int = key(1024, "Prompts a step", at_least=1)
@@ -54,6 +71,9 @@ class DataConfig(Section):
     )
     max_image_pixels: int = key(64_000_000, "A larger image file is refused", at_least=1, at_most=89_000_000)
     fetch_image_urls: bool = key(False, "Download the images that rows and observations name by an HTTP URL")
+    custom_cls: DatasetClassConfig = section(DatasetClassConfig)
+    sampler: SamplerConfig = section(SamplerConfig)
+    custom_kwargs: dict[str, Any] = key({}, "Keys of your own, which those two classes read from their config")
 
 
 @dataclass
@@ -79,7 +99,9 @@ class PFPPOConfig(Section):
 
 
 @dataclass
-class AlgorithmConfig(Section):
+class AlgorithmConfig(OpenSection):
+    plugin_keys_in = "adv_kwargs"
+
     adv_estimator: str = key("gae", "A registered advantage estimator. Of the built-in ones, only gae trains a critic")
     gamma: float = key(1.0, "The discount a token", at_least=0, at_most=1)
     lam: float = key(1.0, "GAE's lambda", at_least=0, at_most=1)
@@ -96,6 +118,7 @@ class AlgorithmConfig(Section):
     gdpo_reward_weights: list[float] = key([], "The weights of those advantages. Without any, each is 1")
     use_pf_ppo: bool = key(False, "Before the update, draw the batch's episodes again, weighted by their scores")
     pf_ppo: PFPPOConfig = section(PFPPOConfig)
+    adv_kwargs: dict[str, Any] = key({}, "The parameters of an estimator of your own")
 
     @property
     def traits(self) -> EstimatorTraits:
@@ -112,7 +135,7 @@ class OverlongBufferConfig(Section):
 
 @dataclass
 class RewardConfig(PoolConfig, RoleConfig):
-    reward_manager: str = key("naive", "A registered reward manager")
+    reward_manager: str = key("naive", "A registered reward manager, or a class in manager_path")
     reward_kwargs: dict[str, Any] = key({}, "Arguments of the manager's constructor")
     overlong_buffer: OverlongBufferConfig = section(OverlongBufferConfig)
     timeout: float = key(60.0, "Seconds a sample, not counting start-up and queueing", above=0)
@@ -130,6 +153,15 @@ class RewardConfig(PoolConfig, RoleConfig):
     use_reward_loop: bool = hint(True, "groups are always scored as they finish, where the manager allows it")
     launch_reward_fn_async: bool = hint(False, "groups are always scored as they finish, where the manager allows it")
     on_error: str = key("drop", "For a sample whose reward fails: drop it, stop the run, or a number as its score")
+    manager_path: str | None = key(None, "A .py file or a module that defines the manager's class")
+    manager_source: str | None = key(
+        None, "verl's switch for manager_path. Null uses that if it is set", choices=("register", "importlib")
+    )
+
+    @property
+    def manager_file(self) -> str | None:
+        """Return where the manager's class is imported from, or None if it is a registered one."""
+        return None if self.manager_source == "register" else self.manager_path
 
     @property
     def error_score(self) -> float | None:
@@ -180,7 +212,9 @@ class TrainerConfig(Section):
     experiment_name: str = key("default", "The run's name, likewise")
     default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run directory")
     logger: list[str] = key(
-        ["console"], "File is metrics.jsonl, and always on", choices=("console", "file", "wandb", "tensorboard")
+        ["console"],
+        "File is metrics.jsonl, and always on",
+        choices=("console", "file", "wandb", "tensorboard", "mlflow", "swanlab"),
     )
     tensorboard_dir: str | None = key(None, "Null is $TENSORBOARD_DIR, or else tensorboard/ in the run directory")
     log_val_generations: int = key(0, "Validation samples shown in each logger", at_least=0)
@@ -190,12 +224,37 @@ class TrainerConfig(Section):
     default_hdfs_dir: str | None = off(None, "hpo writes checkpoints to default_local_dir only")
     balance_batch: bool = hint(True, "ranks are always balanced, which changes no result")
     use_legacy_worker_impl: str = hint("auto", "there is one kind of worker")
+    profile_dir: str | None = key(None, "The folder of those traces. Null is profile/ in the run directory")
+    profile_ranks: list[int] = key([], "The ranks of each pool that write one. Without any, all do", at_least=0)
+    profile_all_ranks: bool = key(False, "All ranks write one, whatever profile_ranks says")
+    profile_contents: list[str] = key(
+        [], "What a trace holds. Without any, cpu and cuda", choices=("cpu", "cuda", "memory", "shapes", "stack")
+    )
+    val_confidence: float | None = key(
+        None, "Add intervals of this level, such as 0.95, to validation's headline figures", above=0, at_most=0.999
+    )
 
 
 @dataclass
 class RayConfig(Section):
     ray_init: dict[str, Any] = key({}, "Arguments of ray.init, such as address or runtime_env. Nulls are left out")
     timeline_json_file: str | None = off(None, "use Ray's own `ray timeline` command")
+
+    @property
+    def py_executable(self) -> str | None:
+        runtime_env = self.ray_init.get("runtime_env")
+        return runtime_env.get("py_executable") if isinstance(runtime_env, dict) else None
+
+    @property
+    def runs_verls_environment(self) -> bool:
+        """Return whether `py_executable` has uv build verl's environment, in which hpo is not installed."""
+        return bool(re.search(r"\buv\b.* run .*--extra[ =](fsdp|megatron)\b", str(self.py_executable)))
+
+    @property
+    def init_arguments(self) -> dict[str, Any]:
+        if not self.runs_verls_environment:
+            return self.ray_init
+        return self.ray_init | {"runtime_env": self.ray_init["runtime_env"] | {"py_executable": None}}
 
 
 @dataclass
@@ -214,6 +273,7 @@ class Config(Section):
     ray_kwargs: RayConfig = section(RayConfig)
     sandbox: SandboxConfig = section(SandboxConfig)
     distillation: DistillationConfig = section(DistillationConfig)
+    unused_keys: list[str] = key([], "The keys of verl's that were given and do nothing here. Loading fills this in")
 
     def showing_images(self) -> Self:
         """Return the configuration for data that has images. Only `model.vision=false` keeps them from the model."""
@@ -244,6 +304,12 @@ class Config(Section):
         return declared if self.learns_from_rewards else ()
 
     @property
+    def declared_numbers(self) -> tuple[str, ...]:
+        """Return the reward extras and row columns that the estimator and the loss have asked for as tensors."""
+        declared = self.algorithm.traits.numbers + self.actor_rollout_ref.actor.policy_loss.traits.numbers
+        return declared if self.learns_from_rewards else ()
+
+    @property
     def needs_reference(self) -> bool:
         has_kl_term = self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss
         return (has_kl_term and self.learns_from_rewards) or "ref_log_prob" in self.declared_columns
@@ -255,7 +321,8 @@ class Config(Section):
 
     @property
     def needs_critic(self) -> bool:
-        return self.learns_from_rewards and self.algorithm.traits.needs_critic
+        is_asked_for = bool(self.critic.enable) and not ADVANTAGE_ESTIMATORS.is_own(self.algorithm.adv_estimator)
+        return self.learns_from_rewards and (self.algorithm.traits.needs_critic or is_asked_for)
 
     @property
     def critic_model(self) -> ModelConfig:

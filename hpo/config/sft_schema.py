@@ -14,16 +14,16 @@ _KEYS_BY_GROUP = {
         apply_chat_template apply_chat_template_kwargs shuffle seed train_max_samples val_max_samples val_batch_size
         dataloader_num_workers use_shm mm_processor_kwargs image_patch_size max_image_pixels fetch_image_urls max_length
         messages_key response_key use_messages prompt_dict_keys response_dict_keys min_score tools_key
-        enable_thinking_key enable_thinking_default pad_mode ignore_input_ids_mismatch""",
+        enable_thinking_key enable_thinking_default pad_mode ignore_input_ids_mismatch custom_cls custom_kwargs""",
     "actor_rollout_ref": "model nccl_timeout rollout.multi_turn.format",
     _ACTOR: """fsdp_config ulysses_sequence_parallel_size ring_attention_size strategy use_torch_compile use_dynamic_bsz
         ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu ppo_micro_batch_size grad_clip optim checkpoint
         freeze_vision_tower entropy_checkpointing entropy_from_logits_with_chunking""",
 }
-_SUPERVISED_KEYS = ("trainer", "plugins", "ray_kwargs") + tuple(  # noqa: RUF005
+_SUPERVISED_KEYS = ("trainer", "plugins", "ray_kwargs", "unused_keys") + tuple(  # noqa: RUF005
     f"{group}.{name}" for group, names in _KEYS_BY_GROUP.items() for name in names.split()
 )
-_ONLY_FOR_RL = ("critic_warmup", "log_val_generations", "rollout_data_dir", "validation_data_dir")
+_ONLY_FOR_RL = ("critic_warmup", "log_val_generations", "rollout_data_dir", "validation_data_dir", "val_confidence")
 
 
 def is_supervised_key(name: str) -> bool:

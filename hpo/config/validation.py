@@ -51,6 +51,8 @@ def unknown_parts(config: Config) -> Iterator[str]:
         agent = config.actor_rollout_ref.rollout.agent
         if parts is registry.AGENTS and (chosen is None or agent.path or agent.agent_loop_config_path):
             continue
+        if parts is registry.REWARD_MANAGERS and config.reward_model.manager_file:
+            continue
         other_names = {registry.ENGINES: TORCH_ENGINE_NAMES, registry.SYNTAXES: (AUTO,)}.get(parts, ())
         if chosen not in (*parts.built_in, *other_names) and chosen not in parts.names():
             yield f"{name}: {parts.describe_unknown(chosen)}"
@@ -146,8 +148,12 @@ def _combination_problems(config: Config) -> Iterator[str]:
     if traits_are_known and config.learns_from_rewards and config.critic.enable not in (None, config.needs_critic):
         why = "there is a critic with gae, and only with gae"
         if estimator not in estimators.built_in:
-            why = f"{estimator} is registered with needs_critic={config.needs_critic}"
+            why = f"{estimator} is registered with needs_critic=True"
         yield f"critic.enable={config.critic.enable} cannot hold: {why}."
+    for name in ("actor_rollout_ref.rollout", "actor_rollout_ref.ref", "critic", "reward_model"):
+        role = value_at(config, name)  # verl leaves nnodes at 0 while there is no pool.
+        if role.nnodes == 0 and (config.engine_has_own_pool if role is rollout else role.enable_resource_pool):
+            yield f"{name}.nnodes=0 must be at least 1, since that role has a pool of its own."
     for name in ("data.train_max_samples", "data.val_max_samples"):
         if value_at(config, name) == 0:
             yield f"{name}=0 would leave no rows. Use -1 for all."
@@ -156,6 +162,9 @@ def _combination_problems(config: Config) -> Iterator[str]:
             f"actor_rollout_ref.rollout.rollout_filter_ratio={rollout.rollout_filter_ratio} would keep none of a "
             f"step's {data.train_batch_size} groups."
         )
+    for group, path, name in (("data.custom_cls", "path", "name"), ("data.sampler", "class_path", "class_name")):
+        if bool(value_at(config, group)[path]) != bool(value_at(config, group)[name]):
+            yield f"{group}.{path} and {group}.{name} are needed together."
     yield from _agent_problems(config)
     if "" in rollout.stop:
         yield "actor_rollout_ref.rollout.stop holds an empty string."
@@ -231,6 +240,8 @@ def _loss_problems(config: Config) -> Iterator[str]:
 def _engine_argument_problems(by_engine: dict[str, Any]) -> Iterator[str]:
     for engine, arguments in by_engine.items():
         name = f"actor_rollout_ref.rollout.engine_kwargs.{engine}"
+        if arguments == {}:  # verl's files have an empty group for each of its engines.
+            continue
         if engine not in EXTERNAL_ENGINE_NAMES or not isinstance(arguments, dict | None):
             yield f"{name}: an argument goes under its engine's name, as in engine_kwargs.vllm.block_size=32."
             continue
@@ -250,6 +261,10 @@ def _reward_problems(config: Config) -> Iterator[str]:
         yield f"reward_model.on_error={reward.on_error} must be drop, stop or a finite number."
     if function.path is None and (function.reward_kwargs or function.name != "compute_score"):
         yield "custom_reward_function.name and .reward_kwargs need custom_reward_function.path."
+    if reward.manager_source == "importlib" and not reward.manager_path:
+        yield "reward_model.manager_source=importlib needs reward_model.manager_path."
+    if reward.manager_file and reward.reward_manager in registry.REWARD_MANAGERS.built_in:
+        yield f"reward_model.reward_manager (reward.reward_manager.name) must name a class in {reward.manager_file}."
     if reward.enable and reward.model.path is None:
         yield "reward_model.enable=true needs reward_model.model.path."
     if function.path is None and reward.reward_manager == "batch" and not reward.enable:

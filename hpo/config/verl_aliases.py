@@ -1,4 +1,4 @@
-"""verl's names that the schema does not have: other spellings of keys and values, and what hpo refuses."""
+"""verl's names that the schema does not have: other spellings, keys that do nothing here, and what hpo refuses."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,12 @@ _ROLES = (_ACTOR, _REF, "critic", "reward_model")
 _TRAINED = (_ACTOR, "critic")
 _MODELS = (_MODEL, "critic.model", "reward_model.model")
 _ALSO_UNDER_FSDP = ("ulysses_sequence_parallel_size", "strategy", "use_torch_compile")
+_FSDP = tuple(f"{role}.fsdp_config" for role in _ROLES)
+_PROFILERS = ("global_profiler", *(f"{role}.profiler" for role in (*_ROLES, _ROLLOUT)))
 _ENTROPY_HINTS = ("entropy_checkpointing", "entropy_from_logits_with_chunking")
+_MANAGER = ("reward.reward_manager", "reward_manager")
+_MANAGER_KEYS = {"name": "reward_manager", "module.path": "manager_path", "source": "manager_source"}
+_PRECISIONS = {"param_dtype": "dtype", "reduce_dtype": "reduce_dtype"}
 
 # The first match wins. An alias also covers every key under it, and its target may itself be an alias.
 ALIASES = {
@@ -18,6 +23,7 @@ ALIASES = {
     "reward_model.model.fsdp_config": "reward_model.fsdp_config",
     **{f"{role}.fsdp_config.{name}": f"{role}.{name}" for role in _ROLES[:3] for name in _ALSO_UNDER_FSDP},
     **{f"{role}.fsdp_config.{name}": f"{role}.{name}" for role in (_ACTOR, _REF) for name in _ENTROPY_HINTS},
+    **{f"{fsdp}.mixed_precision.{name}": f"{fsdp}.{own}" for fsdp in _FSDP for name, own in _PRECISIONS.items()},
     **{f"{role}.optim.clip_grad": f"{role}.grad_clip" for role in _TRAINED},
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in _TRAINED},
     **{f"{_ACTOR}.policy_loss.{name}": f"{_ACTOR}.{name}" for name in ("tau_pos", "tau_neg")},
@@ -37,10 +43,13 @@ ALIASES = {
     "rollout.n_gpus_per_node": f"{_ROLLOUT}.n_gpus_per_node",
     "ray_init": "ray_kwargs.ray_init",
     "data.trust_remote_code": f"{_MODEL}.trust_remote_code",
+    **{f"data.{name}": f"{_ROLLOUT}.multi_turn.{name}" for name in ("tool_config_path", "function_tool_path")},
     **dict.fromkeys(("sandbox_fusion", "reward.sandbox_fusion", "reward_model.sandbox_fusion"), "sandbox"),
     "reward.custom_reward_function": "custom_reward_function",
-    "reward.reward_manager.name": "reward_model.reward_manager",
-    "reward_manager.name": "reward_model.reward_manager",
+    **{f"{group}.{name}": f"reward_model.{own}" for group in _MANAGER for name, own in _MANAGER_KEYS.items()},
+    "reward_model.reward_loop_class_name": "reward_model.reward_manager",
+    "reward_model.reward_loop_module_path": "reward_model.manager_path",
+    "reward_model.reward_loop_source": "reward_model.manager_source",
     "reward.reward_kwargs.overlong_buffer_cfg": "reward_model.overlong_buffer",
     "reward_model.reward_kwargs.overlong_buffer_cfg": "reward_model.overlong_buffer",
     "reward.reward_kwargs": "reward_model.reward_kwargs",
@@ -48,6 +57,10 @@ ALIASES = {
     "reward.reward_model.model_path": "reward_model.model.path",
     "reward.reward_model": "reward_model",
     "global_profiler.steps": "trainer.profile_steps",
+    **dict.fromkeys(("global_profiler.save_path", f"{_ACTOR}.profiler.save_path"), "trainer.profile_dir"),
+    f"{_ACTOR}.profiler.ranks": "trainer.profile_ranks",
+    f"{_ACTOR}.profiler.all_ranks": "trainer.profile_all_ranks",
+    f"{_ACTOR}.profiler.tool_config.torch.contents": "trainer.profile_contents",
     "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     "trainer.ray_wait_register_center_timeout": "trainer.placement_timeout",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
@@ -75,19 +88,40 @@ _WHOLE_STATE = ["model", "optimizer", "extra"]
 REFUSED = (
     Refusal(NO_MEGATRON, _each(_ROLES, "megatron")),
     Refusal(NO_MEGATRON, ("model_engine",), ("dp",)),
-    Refusal(NO_VIDEO, ("data.video_key", "data.audio_key")),
+    Refusal(NO_VIDEO, ("data.video_key", "data.audio_key"), (None, False, "videos", "audios")),
+    Refusal("hpo has torch's profiler alone. Set the tool to torch", _each(_PROFILERS, "tool"), (None, False, "torch")),
+    Refusal("run that command yourself, after the job", _each(_PROFILERS, "finish_hook_cmd")),
+    Refusal("its keys are param_dtype, reduce_dtype and buffer_dtype", _each(_FSDP, "mixed_precision"), (None,)),
+    Refusal("quantise the exported model, since hpo trains none", _each((_ACTOR, *_FSDP, _ROLLOUT), "qat.enable")),
     Refusal(
-        "register the manager, name its file in plugins=[...] and choose it by name",
-        (
-            *_each(("reward.reward_manager", "reward_manager"), "source", "module"),
-            *_each(("reward_model",), "reward_loop_source", "reward_loop_module_path", "reward_loop_class_name"),
-        ),
-        (None, "register"),
+        "hpo neither trains nor decodes with multi-token prediction. Leave it off",
+        _each((*_MODELS, _ROLLOUT), "mtp.enable"),
     ),
     Refusal(
-        "hpo has torch's profiler alone. Set trainer.profile_steps",
-        ("global_profiler", *_each((*_ROLES, _ROLLOUT), "profiler")),
-        (None, False, "torch"),
+        "a run on CPU is deterministic already, and hpo cannot make one on GPU so. Leave it off",
+        _each((*_FSDP, _ROLLOUT), "full_determinism"),
+    ),
+    Refusal(
+        "a warm-up's first step has a rate of 0. Shorten lr_warmup_steps to start higher",
+        _each(_TRAINED, "optim.zero_indexed_step"),
+        (True,),
+    ),
+    Refusal("set async_training.max_staleness", ("trainer.v1.trainer_mode",), (None, "sync")),
+    Refusal(
+        "choose prompts with data.sampler, or groups with algorithm.group_filters",
+        ("trainer.v1.sampler.custom_sampler",),
+    ),
+    Refusal("send the job SIGTERM before its time ends, and it saves", ("trainer.esi_redundant_time",)),
+    Refusal("set rollout.n", (f"{_ROLLOUT}.multi_turn.num_repeat_rollouts",)),
+    Refusal("register an engine, and name it in rollout.name", (f"{_ROLLOUT}.agent.custom_async_server",)),
+    Refusal(
+        "the engine's log-probs are always at the sampling temperature. Leave the key out",
+        (f"{_ROLLOUT}.logprobs_mode",),
+        (None, "processed_logprobs"),
+    ),
+    Refusal(
+        "each replica both prefills and decodes. For more of them, set rollout.enable_resource_pool",
+        (f"{_ROLLOUT}.disaggregation.enabled",),
     ),
     Refusal("name the module in plugins=[...]", _each(_MODELS, "external_lib")),
     Refusal(
@@ -101,8 +135,9 @@ REFUSED = (
     Refusal("set fsdp_config.model_dtype", _each(_MODELS, "torch_dtype")),
     Refusal("the reference is always the model that training starts from", (f"{_REF}.model",)),
     Refusal("the engine always gets the adapter merged in", (f"{_MODEL}.lora.merge",), (True, False)),
-    Refusal("use lora_rank, lora_alpha and target_modules", _each(_MODELS[:2], "lora")),
-    Refusal("write the rows to a file", _each(("data",), "custom_cls", "sampler", "datagen")),
+    Refusal("use lora_rank, lora_alpha and target_modules", _each(_MODELS[:2], "lora.rank")),
+    Refusal("set lora_adapter_path", _each(_MODELS[:2], "lora.adapter_path")),
+    Refusal("rows are read once, so make them beforehand or in data.custom_cls", ("data.datagen",)),
     Refusal("validation takes its prompts in order", ("data.validation_shuffle",)),
     Refusal("mini-batches are whole groups, in the order of their prompts", _each(_TRAINED, "shuffle")),
     Refusal(
@@ -111,7 +146,7 @@ REFUSED = (
         (None, "AdamW", "torch.optim"),
     ),
     Refusal("set trainer.total_training_steps", _each(_TRAINED, "optim.total_training_steps"), (None, -1)),
-    Refusal("the critic follows the actor's", ("critic.loss_agg_mode",), (None,)),
+    Refusal("the critic follows the actor's", ("critic.loss_agg_mode", "critic.loss_scale_factor"), (None,)),
     Refusal("the critic follows the actor's", ("critic.checkpoint",), (None, False, _WHOLE_STATE)),
     Refusal("a resume loads the whole state", (f"{_ACTOR}.checkpoint.load_contents",), (None, _WHOLE_STATE)),
     Refusal(
@@ -127,16 +162,58 @@ REFUSED = (
         (1,),
     ),
     Refusal("the engine takes the actor's weights unquantised", (f"{_ROLLOUT}.quantization",)),
-    Refusal("every step generates its own samples", (f"{_ROLLOUT}.skip_rollout",)),
+    Refusal(
+        "every step generates its own samples. To keep them, set trainer.rollout_data_dir",
+        (f"{_ROLLOUT}.skip_rollout", *_each(("skip.rollout", "skip.rollout_tq", "skip.async_rollout"), "enable")),
+    ),
     Refusal("to see the samples, set trainer.rollout_data_dir", (f"{_ROLLOUT}.trace",)),
 )
-_OTHER_TRACKERS = "hpo logs to the console, wandb and TensorBoard, and always to metrics.jsonl"
+# verl's keys that change nothing here, by the reason. A key covers those under it, but for any that is refused.
+UNUSED = {
+    "trainer.seed seeds everything": (*_each((*_FSDP, _ROLLOUT), "seed"), *_each(_TRAINED, "data_loader_seed")),
+    "it repeats rollout.n": _each(_ROLES, "rollout_n"),
+    "hpo computes logits a chunk at a time, and pads no row": (
+        *_each((*_ROLES, *_FSDP), "entropy_from_logits_chunk_size", "pad_to_length", "pad_to_length_bucket"),
+        *_each((_ACTOR,), "use_fused_kernels", "use_remove_padding"),
+        *_each(("critic.fsdp_config",), *_ENTROPY_HINTS),
+    ),
+    "a role that is not trained never has an optimiser": _each(_FSDP, "forward_only"),
+    "under FSDP2, buffers keep their own type": _each(_FSDP, "mixed_precision.buffer_dtype"),
+    "hpo shards with FSDP2 alone, as fsdp_size and the sequence parallel sizes say": _each(_FSDP, "turbo_config"),
+    "they are for Megatron's LoRA": _each(_MODELS[:2], "lora"),
+    "the feature that they tune is off": (
+        *_each((_ACTOR, *_FSDP, _ROLLOUT), "qat"),
+        *_each((*_MODELS, _ROLLOUT), "mtp"),
+        *_each((_ROLLOUT,), "disaggregation", "quantization_config_file"),
+        "skip",
+    ),
+    "each process writes one trace of the whole step, as trainer.profile_* say. vLLM and SGLang write none": _PROFILERS,
+    "loading a checkpoint always checks every weight": _each(_TRAINED, "checkpoint.strict"),
+    "hpo does not export the engine's own metrics": _each(
+        (_ROLLOUT,), "prometheus", "moe_load_balance_metrics_interval"
+    ),
+    "the engine gets token ids, in order of arrival": _each((_ROLLOUT,), "skip_tokenizer_init", "scheduling_policy"),
+    "a reward manager gets the prompt's ids and raw_prompt": ("data.return_raw_input_ids", "data.return_full_prompt"),
+    "the manager's name is that of its class": _each(_MANAGER, "module.name"),
+    "hpo has one trainer, which holds each batch itself": (
+        *("transfer_queue", "trainer.use_v1", "trainer.v1"),
+        "algorithm.filter_groups.max_inflight_gen_batches",
+    ),
+}
+_OTHER_TRACKERS = "hpo logs to the console, wandb, TensorBoard, MLflow and SwanLab, and always to metrics.jsonl"
 # Indexed by the last part of the dotted key.
 REFUSED_VALUES = {
     "strategy": {"megatron": NO_MEGATRON},
-    "logger": dict.fromkeys(("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb"), _OTHER_TRACKERS),
+    "logger": dict.fromkeys(("clearml", "trackio", "vemlp_wandb"), _OTHER_TRACKERS),
     "device": {"npu": "hpo runs on CUDA and on CPU"},
-    "dtype": dict.fromkeys(("fp16", "float16"), "hpo does not scale the loss, which float16 needs. Use bf16"),
+    **dict.fromkeys(
+        ("dtype", "reduce_dtype"),
+        dict.fromkeys(("fp16", "float16"), "hpo does not scale the loss, which float16 needs. Use bf16"),
+    ),
+}
+_ENTRIES: dict[str, Refusal | str] = {
+    **{key: reason for reason, keys in UNUSED.items() for key in keys},
+    **{key: entry for entry in REFUSED for key in entry.keys},
 }
 
 
@@ -152,7 +229,18 @@ def canonical_value(name: str, value: Any) -> Any:
 
 
 def refusal(name: str) -> Refusal | None:
-    return next((entry for entry in REFUSED if any(is_under(name, key) for key in entry.keys)), None)
+    return found if isinstance(found := _nearest_entry(name), Refusal) else None
+
+
+def why_unused(name: str) -> str | None:
+    return found if isinstance(found := _nearest_entry(name), str) else None
+
+
+def _nearest_entry(name: str) -> Refusal | str | None:
+    """Return the refusal or the reason whose key is the longest one that covers the name."""
+    while name and name not in _ENTRIES:
+        name = name.rpartition(".")[0]
+    return _ENTRIES.get(name)
 
 
 def why_value_is_refused(name: str, value: str) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpo.config.agent_schema import AgentConfig, MultiTurnConfig
-from hpo.config.keys import Section, hint, key, off, section
+from hpo.config.keys import OpenSection, Section, hint, key, off, section
 from hpo.registry import KL_ESTIMATORS, LOSS_AGGREGATIONS, POLICY_LOSSES
 from hpo.traits import LossTraits
 
@@ -86,6 +86,7 @@ class FSDPConfig(Section):
     wrap_policy: dict[str, Any] = hint({}, "each layer is a unit of sharding")
     use_orig_params: bool = hint(False, "FSDP2 always keeps them")
     grad_offload: bool = hint(False, "gradients are freed after each update")
+    reduce_dtype: str = key("fp32", "The type in which workers add up their gradients", choices=tuple(DTYPES))
 
 
 @dataclass
@@ -95,7 +96,7 @@ class RoleConfig(Section):
     fsdp_config: FSDPConfig = section(FSDPConfig)
     ulysses_sequence_parallel_size: int | None = key(None, f"{_BY_HEADS}. {_FOLLOWS_ACTOR}", at_least=1)
     ring_attention_size: int | None = key(None, f"{_BY_POSITIONS}. {_FOLLOWS_ACTOR}", at_least=1)
-    strategy: str = hint("fsdp", "several workers always use FSDP2", choices=("fsdp", "fsdp2"))
+    strategy: str = hint("fsdp", "several workers always use FSDP2", choices=("fsdp", "fsdp2", "fsdp_turbo"))
     use_torch_compile: bool = key(
         False, "Compile the model's layers. That takes a while at the first step, and a C++ compiler"
     )
@@ -106,7 +107,7 @@ class PoolConfig(Section):
     """The keys of a role that may run on its own workers, apart from the actor's."""
 
     enable_resource_pool: bool = key(False, "Give this role workers of its own, in addition to the trainer's")
-    nnodes: int = key(1, "The machines that they are on", at_least=1)
+    nnodes: int = key(1, "The machines that they are on", at_least=0)
     n_gpus_per_node: int | None = key(None, "Their number a machine. Null is the trainer's", at_least=1)
 
 
@@ -134,7 +135,9 @@ class LogProbBatching(Section):
 
 
 @dataclass
-class PolicyLossConfig(Section):
+class PolicyLossConfig(OpenSection):
+    plugin_keys_in = "kwargs"
+
     loss_mode: str = key("vanilla", "A registered policy loss")
     clip_cov_ratio: float = key(0.0002, "The share of tokens that clip_cov leaves out", above=0, at_most=1)
     clip_cov_lb: float = key(1.0, "It draws them from those whose covariance is above this")
@@ -142,6 +145,7 @@ class PolicyLossConfig(Section):
     kl_cov_ratio: float = key(0.0002, "The share of tokens that kl_cov penalises", above=0, at_most=1)
     ppo_kl_coef: float = key(0.1, "The weight of that penalty", at_least=0)
     dro_beta: float | None = key(None, "The weight of dro's penalty on the squared log-ratio", above=0)
+    kwargs: dict[str, Any] = key({}, "The parameters of a loss of your own")
 
     @property
     def traits(self) -> LossTraits:
@@ -225,7 +229,7 @@ class ReferenceConfig(PoolConfig, RoleConfig, LogProbBatching):
 
 @dataclass
 class CriticConfig(PoolConfig, TrainedRoleConfig):
-    enable: bool | None = key(None, "If set, it must agree with algorithm.adv_estimator")
+    enable: bool | None = key(None, "True gives an estimator of your own a critic. A built-in one must agree with it")
     model: ModelConfig = section(ModelConfig)
     optim: OptimizerConfig = section(OptimizerConfig, lr=1e-5)
     ppo_epochs: int | None = key(None, "Passes over each batch. Null is the actor's", at_least=1)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from hpo.config.schema import DataConfig
+from hpo.data.dataset_class import records_of_class
 from hpo.data.image_cells import ImageSource, Spool
 from hpo.data.image_reader import ImageReader
 from hpo.data.layouts import columns_of, records_of
@@ -64,21 +65,27 @@ def _without_collecting() -> Iterator[None]:
 
 
 @_without_collecting()
-def load_records(config: DataConfig, training: bool) -> list[Record]:
-    spool = Spool()
-    return [each for folder, row in _rows(config, training) for each in records_of(row, config, folder, spool)]
+def load_records(config: DataConfig, training: bool, tokenizer: Any = None) -> list[Record]:
+    """Read and check the rows. The tokenizer is only for a `data.custom_cls`."""
+    spool, rows = Spool(), _rows(config, training, tokenizer)
+    return [each for folder, row in rows for each in records_of(row, config, folder, spool)]
 
 
-def stored_records(config: DataConfig, wanted: Sequence[Record], loaded: Sequence[Record]) -> Iterator[Record]:
+def stored_records(
+    config: DataConfig, wanted: Sequence[Record], loaded: Sequence[Record], tokenizer: Any = None
+) -> Iterator[Record]:
     """Read some of the `loaded` training rows again, and yield them as their files have them."""
     kept = set(map(id, wanted))
-    return (row for (_, row), record in zip(_rows(config, training=True), loaded, strict=True) if id(record) in kept)
+    return (row for (_, row), record in zip(_rows(config, True, tokenizer), loaded, strict=True) if id(record) in kept)
 
 
-def _rows(config: DataConfig, training: bool) -> Iterator[tuple[Path, Record]]:
+def _rows(config: DataConfig, training: bool, tokenizer: Any) -> Iterator[tuple[Path, Record]]:
     sources, cap = (
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
     )
+    if config.custom_cls.path:
+        yield from ((Path(), record) for record in records_of_class(config, sources, cap, tokenizer))
+        return
     splits, count = ("train",) if training else ("validation", "test"), 0
     for source in sources:
         before, room = count, None if cap < 0 else cap - count

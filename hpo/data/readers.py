@@ -1,6 +1,6 @@
 """Reading rows as plain Python values, each with the place that it came from."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from hpo.data.generated import generated_rows
 from hpo.data.json_rows import json_rows
 from hpo.data.text_files import open_text
 from hpo.errors import DataError, import_extra
+from hpo.plugins import memory
 
 _BATCH = 1024
 _USUAL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -46,11 +47,25 @@ def records_with_folders(
 
 def _rows_of_no_file(source: str, hub_splits: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if source_kind(source) == "generated":
-        generated = generated_rows(source.removeprefix(GENERATED_PREFIX))
-        return ((f"{source}, row {number}", row) for number, row in enumerate(generated, 1))
+        return _numbered(source, generated_rows(source.removeprefix(GENERATED_PREFIX)))
+    if source_kind(source) == "memory":
+        return _numbered(source, map(plain_values, memory.held(source)))
     from hpo.data.arrow_rows import arrow_rows  # Imported late, so that other sources need no pyarrow.
 
     return arrow_rows(source, _hub_batches(source, hub_splits), set())
+
+
+def _numbered(source: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def plain_values(value: Any) -> Any:
+    """Return a copy of a row from the user's code as a file would give it, with lists and numbers of Python's own."""
+    if isinstance(value, Mapping):
+        return {name: plain_values(each) for name, each in value.items()}
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and scalars.
+        value = value.tolist()
+    return [*map(plain_values, value)] if isinstance(value, list | tuple) else value
 
 
 def _records(rows: Iterator[tuple[str, Any]]) -> Iterator[Record]:

@@ -1,6 +1,6 @@
 """The order in which prompts are drawn."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,10 +45,10 @@ class PromptSampler:
         self._offset += 1
         return draw
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows, "drawn": self._drawn, "epoch": self._epoch, "offset": self._offset}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["rows"] != self._rows:
             raise CheckpointError(
                 f"The checkpoint was trained on {state['rows']} rows, and the data now has {self._rows}. "

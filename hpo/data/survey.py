@@ -19,6 +19,8 @@ _ROWS = 16  # Of each source.
 def survey_images(config: Config) -> ImageUse | None:
     """Return what those rows show, or None if they have no image. Video and audio raise, and nothing is downloaded."""
     data = config.data
+    if data.custom_cls.path:  # Its files may hold anything, and a dry run runs none of the user's code.
+        return None
     rows: list[list[ImageSource]] = []
     for source in (each for each in data.train_files + data.val_files if source_kind(each) != "hub"):
         with closing(records_with_folders(source, (), columns_of(data))) as records:

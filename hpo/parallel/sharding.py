@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hpo.attention.interface import language_model
-from hpo.config.worker_schema import FSDPConfig
+from hpo.config.worker_schema import DTYPES, FSDPConfig
 from hpo.parallel.process_groups import subgroup
 from hpo.runtime.tensor_files import row_blocks
 
@@ -33,8 +33,9 @@ def shard(module: Any, config: FSDPConfig, mesh: DeviceMesh, device: torch.devic
     """
     on_host = config.offload_policy and device.type != "cpu"
     offload = CPUOffloadPolicy() if on_host else OffloadPolicy()
+    reduced = getattr(torch, DTYPES[config.reduce_dtype])
     # Casting a layer's inputs would round RoPE's tables.
-    precision = MixedPrecisionPolicy(module.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    precision = MixedPrecisionPolicy(module.compute_dtype, reduce_dtype=reduced, cast_forward_inputs=False)
     settings: dict[str, Any] = {"mesh": mesh, "offload_policy": offload}
     # A frozen model must reshard after the forward pass, since it has no backward pass to release gathered layers.
     reshard = config.reshard_after_forward or not any(weight.requires_grad for weight in module.parameters())

@@ -6,6 +6,7 @@ from typing import Any
 
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, reports_truncated_log_probs
 from hpo.config.generation_schema import GenerationConfig
+from hpo.config.redaction import redact
 from hpo.config.schema import Config
 from hpo.config.sft_schema import SFTConfig
 from hpo.config.validation import unknown_parts
@@ -38,7 +39,7 @@ def describe(plan: RunPlan) -> str:
         "Workers": _workers(config, layout),
         "Each step": _each_step(config, passes) if config.trains else (),
         "Images": describe_images(config, plan.images),
-        "Fast paths": _fast_paths(config, passes),
+        "Fast paths": _fast_paths(config, passes, is_checked=model is not None),
         "Unused here": [f"{', '.join(keys)}: {reason}" for reason, keys in unused.items()],
         "Warnings": _warnings(config, layout, model),
     }
@@ -69,6 +70,9 @@ def _run(config: Config) -> Iterator[str]:
                 f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
                 f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
             )
+            for part, own in (("estimator", config.algorithm.adv_kwargs), ("loss", actor.policy_loss.kwargs)):
+                if own:
+                    yield f"The {part} gets {', '.join(f'{name}={value}' for name, value in redact(own).items())}."
         yield from describe_distillation(config)
     yield from describe_agent(config)
     yield from _rewards(config)
@@ -101,6 +105,10 @@ def _workers(config: Config, layout: Layout) -> Iterator[str]:
     if layout.launcher == "ray":
         place = f"on the Ray cluster at {layout.cluster}" if layout.cluster else "on a private Ray cluster"
     yield f"{count(layout.workers, 'worker')} on {layout.device}{' (no GPU was found)' * found_none}, {place}."
+    if layout.launcher == "ray" and config.ray_kwargs.runs_verls_environment:
+        yield "runtime_env.py_executable is left out, since it builds verl's environment. Workers use this Python."
+    elif layout.launcher == "ray" and config.ray_kwargs.py_executable:
+        yield f"Ray starts them with `{config.ray_kwargs.py_executable}`, which must have hpo installed."
     for pool in layout.pools if layout.launcher == "ray" else ():
         placed = [role for role, placement in layout.roles.items() if placement.pool == pool]
         roles = ", ".join([*placed, *["engine"] * (has_engine and pool == layout.engine_pool)])
@@ -223,14 +231,15 @@ def _tokens(config: Config, batching: Batching) -> Iterator[str]:
     yield micro_batch_size(batching, config.longest_row)
 
 
-def _fast_paths(config: Config, passes: Passes) -> Iterator[str]:
-    def line(name: str, off_because: str | None) -> str:
-        return f"{name}: {f'off, because {off_because}' if off_because else 'on'}"
+def _fast_paths(config: Config, passes: Passes, is_checked: bool) -> Iterator[str]:
+    def line(name: str, off_because: str | None, otherwise: str = "on") -> str:
+        return f"{name}: {f'off, because {off_because}' if off_because else otherwise}"
 
     batching, plain_because = passes.actor.batching, passes.plain_because
+    by_model = "on" if is_checked else "not checked, since the model's config is not on this machine"
     unshared = None if batching.share_prefix else "share_prefix is false"
-    yield line("Shared prefix", plain_because or unshared)
-    yield line(f"Packing, chunked head{', one prefill a group' * (config.kind != 'sft')}", plain_because)
+    yield line("Shared prefix", plain_because or unshared, by_model)
+    yield line(f"Packing, chunked head{', one prefill a group' * (config.kind != 'sft')}", plain_because, by_model)
     yield line("Dynamic token budget", None if batching.max_tokens else "the micro-batch size is fixed")
     if config.kind == "rl":
         yield line("Skipping the old log-prob pass", passes.old_pass_because)
@@ -281,7 +290,7 @@ def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
     if teacher_roles(config):
         yield "Whether each teacher has the actor's tokens."
     if model is None:
-        yield "Whether the fast paths are exact for this model: its config is not on this machine."
+        yield "Whether this model takes the fast paths: its config is not on this machine."
         yield f"Whether it can take images, if the rows have any. These families can: {', '.join(VISIONS.names())}."
     elif config.plugins and not FAMILIES.find(model.get("model_type")):
         yield "Whether the plug-ins register this model's family, which would turn the fast paths on."

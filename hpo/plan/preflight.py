@@ -21,12 +21,12 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config), *agent_obstacles(config)]
-    unfit = [
-        *_unsplittable_models(config, layout),
-        *replay_obstacles(config, layout),
-        *image_obstacles(config, layout.engine),
-    ]
-    return [*layout.obstacles(), *missing, *unfit, *_overwritten_model(config)]
+    return [*layout.obstacles(), *missing, *replay_obstacles(config, layout), *lasting_obstacles(config, layout)]
+
+
+def lasting_obstacles(config: Config, layout: Layout) -> list[str]:
+    """Return what would stop the job on any machine. A dry run fails for these too."""
+    return [*_unsplittable_models(config, layout), *image_obstacles(config, layout.engine), *_overwritten_model(config)]
 
 
 def _overwritten_model(config: Config) -> Iterator[str]:
@@ -94,24 +94,32 @@ def _names_no_data(source: str) -> bool:
     return source_kind(source) == "file" and not path.exists() and not any(matches)
 
 
+def _files(*sources: str | None) -> list[str]:
+    return [source for source in sources if source and names_a_file(source)]
+
+
 def _missing_files(config: Config) -> Iterator[str]:
-    data, reward_source = config.data, config.custom_reward_function.path
+    data = config.data
     if not data.train_files and not config.trainer.val_only:
         yield "data.train_files is not set."
     rollout = config.actor_rollout_ref.rollout
-    tools, agent_source = rollout.multi_turn, rollout.agent.path
+    tools = rollout.multi_turn
     tool_sources = [re.sub(r":\w+$", "", source) for source in tools.tools]
+    absent = [s for s in data.train_files + data.val_files if _names_no_data(s) and not data.custom_cls.path]
     files = {
-        "data.train_files": [s for s in data.train_files if _names_no_data(s) and not config.trainer.val_only],
-        "data.val_files": [s for s in data.val_files if _names_no_data(s)],
-        "plugins": [source for source in config.plugins if names_a_file(source)],
-        "custom_reward_function.path": [reward_source] if reward_source and names_a_file(reward_source) else [],
-        "actor_rollout_ref.rollout.agent.path": [agent_source] if agent_source and names_a_file(agent_source) else [],
+        "data.train_files": [s for s in data.train_files if s in absent and not config.trainer.val_only],
+        "data.val_files": [s for s in data.val_files if s in absent],
+        "data.custom_cls.path": _files(data.custom_cls.path),
+        "data.sampler.class_path": _files(data.sampler.class_path),
+        "plugins": _files(*config.plugins),
+        "custom_reward_function.path": _files(config.custom_reward_function.path),
+        "reward_model.manager_path": _files(config.reward_model.manager_file),
+        "actor_rollout_ref.rollout.agent.path": _files(rollout.agent.path),
         "actor_rollout_ref.rollout.agent.agent_loop_config_path": [
             *filter(None, [rollout.agent.agent_loop_config_path])
         ],
         "actor_rollout_ref.rollout.multi_turn": [
-            *filter(names_a_file, tool_sources),
+            *_files(*tool_sources, tools.function_tool_path),
             *filter(None, [tools.tool_config_path, tools.interaction_config_path]),
         ],
     }
@@ -125,7 +133,7 @@ def _missing_files(config: Config) -> Iterator[str]:
 def _missing_packages(config: Config) -> Iterator[str]:
     trackers = [name for name in config.trainer.logger if name not in ("console", "file")]
     needs = [(name, name, f"trainer.logger={name}") for name in trackers]
-    sources = config.data.train_files + config.data.val_files
+    sources = [] if config.data.custom_cls.path else config.data.train_files + config.data.val_files
     needs += [("datasets", "hub", f"{s} is not a file here, and the hub") for s in sources if source_kind(s) == "hub"]
     for module, extra, purpose in needs:
         if importlib.util.find_spec(module) is None:

@@ -9,13 +9,14 @@ from hpo.config.distillation_schema import LOSS_KEY, TEACHERS_KEY
 from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
 from hpo.config.sft_schema import SFTConfig
+from hpo.config.verl_aliases import why_unused
 from hpo.families.model_config import ATTENTION_CHOICES
 from hpo.plan.images import may_show_images
 from hpo.plan.layout import Layout
 from hpo.plan.passes import Passes
 from hpo.plan.roles import role_spec, roles_of
 from hpo.plan.router_replay import records_experts
-from hpo.registry import REWARD_MANAGERS
+from hpo.registry import ADVANTAGE_ESTIMATORS, AGENTS, POLICY_LOSSES, REWARD_MANAGERS
 from hpo.traits import BUILT_IN_LOSSES
 
 _ACTOR, _ROLLOUT, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
@@ -39,7 +40,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
         *_loss_rules(config, passes),
     ]
     rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
-    rules += [*_episode_rules(config), *_image_rules(config)]
+    rules += [*_episode_rules(config), *_image_rules(config), *_plugin_rules(config)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.values, passes.reward_model)}
     sizes_in_use |= {batching.key for batching in passes.of_other_roles.values()}
@@ -54,6 +55,8 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
             reasons.append(f"that pass is batched by {'tokens' if 'micro_batch' in name else 'micro-batch size'}")
         if reasons:
             unused.setdefault(reasons[0], []).append(name if isinstance(value, dict) else f"{name}={value}")
+    for name in config.unused_keys:
+        unused.setdefault(why_unused(name) or "hpo has no such key", []).append(name)
     for model in ("actor_rollout_ref.model", "critic.model", "reward_model.model"):
         for name in value_at(config, model).override_config.keys() & ATTENTION_CHOICES:
             unused.setdefault("hpo picks the attention kernel", []).append(f"{model}.override_config.{name}")
@@ -88,6 +91,7 @@ def _job_rules(config: Config) -> Iterator[_Rule]:
     keys = [f"trainer.{name}" for name, _, _ in walk(config.trainer) if name not in for_sampling]
     keys += [f"{_ACTOR}.{name}" for name, _, _ in walk(config.actor_rollout_ref.actor) if "dtype" not in name]
     keys += _under("data", "val_files", "val_batch_size", "val_max_samples", "gen_batch_size", "shuffle", "seed")
+    keys.append("data.sampler")
     keys += _under(_ROLLOUT, "val_kwargs", "rollout_filter_ratio", "logprob_diff_warning")
     yield (
         True,
@@ -116,7 +120,11 @@ def _distillation_rules(config: Config) -> Iterator[_Rule]:
 
 
 def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
-    yield not config.needs_critic, "only gae has a critic", ["critic"]
+    yield (
+        not config.needs_critic,
+        "only gae has a critic, or an estimator of your own with critic.enable=true",
+        ["critic"],
+    )
     # A plug-in's role may take its settings from the reference's section.
     lent = {role.key for role in roles_of(config) if role.name != "reference"}
     yield not config.needs_reference and _REF not in lent, "without a KL term there is no reference", [_REF]
@@ -135,7 +143,7 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
     log_prob_keys = [f"{_ROLLOUT}.log_prob_{name}" for name in (*_SIZE_KEYS, "use_dynamic_bsz")]
     has_pass = passes.needs_old_log_probs or records_experts(config, passes)
     yield not has_pass, "the old log-probs need no pass of their own", log_prob_keys
-    validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir")
+    validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir", "val_confidence")
     validation_keys += [f"{_ROLLOUT}.val_kwargs", *_under("data", "val_batch_size", "val_max_samples")]
     validation_keys.append("trainer.test_each_epoch")
     yield not config.data.val_files, "there are no data.val_files", validation_keys
@@ -202,18 +210,30 @@ def _episode_rules(config: Config) -> Iterator[_Rule]:
     yield not correction.rollout_rs, "rollout_rs is null", [f"{CORRECTION_KEY}.rollout_rs_threshold"]
     yield is_sync, "with max_staleness=0 nothing is in flight at a sync", ["async_training.partial_rollout"]
     rollout = config.actor_rollout_ref.rollout
-    tool_keys = _under(f"{_ROLLOUT}.multi_turn", "tools", "tool_config_path", "interaction_config_path")
+    tool_keys = _under(f"{_ROLLOUT}.multi_turn", "tools", "tool_config_path", "function_tool_path")
     tool_keys += _under(f"{_ROLLOUT}.multi_turn", "max_parallel_calls", "max_tool_response_length")
     tool_keys.append(f"{_ROLLOUT}.multi_turn.tool_response_truncate_side")
     is_other = bool(rollout.agent.path) or rollout.agent_name != "tool_agent"
+    is_other = is_other and not rollout.agent.agent_loop_config_path
     why = "they are for tool_agent, which only a row's agent_name can now choose"
-    yield is_other and not rollout.agent.agent_loop_config_path, why, tool_keys
+    yield is_other, why, [f"{_ROLLOUT}.multi_turn.interaction_config_path"]
+    # An agent of the user's may be an environment, which takes tools. If it is not, building it says so.
+    yield is_other and not rollout.agent.path and rollout.agent_name in AGENTS.built_in, why, tool_keys
     is_plain = not rollout.agent.path and rollout.agent_name in ("single_turn_agent", "tool_agent")
     yield is_plain, "only an agent that a row's agent_name chooses could use it", [f"{_ROLLOUT}.agent.endpoint"]
     sandbox, runs_code = config.sandbox, PYTHON_TOOL in rollout.multi_turn.tools
     yield not (sandbox.url or sandbox.local), "neither sandbox.url nor sandbox.local is set", ["sandbox"]
     is_idle = bool(config.custom_reward_function.path) and not runs_code
     yield is_idle, f"it is for the default scorers and for {PYTHON_TOOL}", ["sandbox"]
+
+
+def _plugin_rules(config: Config) -> Iterator[_Rule]:
+    estimator, loss = config.algorithm.adv_estimator, config.actor_rollout_ref.actor.policy_loss.loss_mode
+    yield ADVANTAGE_ESTIMATORS.is_own(estimator), f"{estimator} does not use it", ["algorithm.adv_kwargs"]
+    yield POLICY_LOSSES.is_own(loss), f"the {loss} loss does not use it", [f"{_ACTOR}.policy_loss.kwargs"]
+    has_class = config.data.custom_cls.path or config.data.sampler.class_path
+    yield not has_class, "there is no data.custom_cls or data.sampler", ["data.custom_kwargs"]
+    yield not config.reward_model.manager_file, "manager_source is register", ["reward_model.manager_path"]
 
 
 def _image_rules(config: Config) -> Iterator[_Rule]:
@@ -236,9 +256,9 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
         between_phases = _under(fsdp, "param_offload", "optimizer_offload")
         yield layout.device == "cpu", "there is no GPU", [*between_phases, f"{fsdp}.offload_policy"]
         shard_keys = _under(fsdp, "fsdp_size", "offload_policy", "forward_prefetch", "reshard_after_forward")
-        yield not is_sharded, "one worker holds the whole model", shard_keys
+        yield not is_sharded, "one worker holds the whole model", [*shard_keys, f"{fsdp}.reduce_dtype"]
         yield is_sharded and own.fsdp_config.offload_policy, "offload_policy keeps them on the host", between_phases
-        training_keys = _under(fsdp, "optimizer_offload", "reshard_after_forward")
+        training_keys = _under(fsdp, "optimizer_offload", "reshard_after_forward", "reduce_dtype")
         yield not role_spec(role).is_trained, f"the {role} is not trained", training_keys
 
 
@@ -266,11 +286,15 @@ def _run_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     )
     yield data.filter_overlong_prompts, "overlong prompts are left out", ["data.truncation"]
     yield not data.apply_chat_template, "apply_chat_template is false", ["data.apply_chat_template_kwargs"]
-    yield not data.shuffle, "data.shuffle is false", ["data.seed"]
+    yield not (data.shuffle or data.sampler.class_path), "data.shuffle is false", ["data.seed"]
     yield trainer.resume_mode != "resume_path", f"resume_mode is {trainer.resume_mode}", ["trainer.resume_from_path"]
     saving_keys = [*_under("trainer", "max_actor_ckpt_to_keep", "keep_hf_checkpoints"), f"{_ACTOR}.checkpoint"]
     saves = trainer.save_freq > 0 or config.kind == "sft"
     yield not saves, "save_freq is off", saving_keys
     saves_hf_model = saves and "hf_model" in config.actor_rollout_ref.actor.checkpoint.save_contents
     yield not (trainer.export_final or saves_hf_model), "nothing is exported", ["trainer.export_dtype"]
+    profile_keys = _under("trainer", "profile_dir", "profile_ranks", "profile_all_ranks", "profile_contents")
+    yield not trainer.profile_steps, "there are no trainer.profile_steps", profile_keys
+    yield trainer.profile_all_ranks, "profile_all_ranks is true", ["trainer.profile_ranks"]
+    yield layout.launcher == "inline", "there is one process", ["trainer.profile_ranks"]
     yield "tensorboard" not in trainer.logger, "tensorboard is not in trainer.logger", ["trainer.tensorboard_dir"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hpo.aliases import what_to_use
 from hpo.errors import ConfigError, did_you_mean, user_traceback
 from hpo.plugins.folders import FILE_MODULE_PREFIX, make_way_for, watch_folder, watch_module
 
@@ -28,7 +29,15 @@ def import_source(source: str) -> ModuleType:
         watch_module(name)
         return module
     except Exception as error:
-        raise ConfigError(f"Importing {source} failed:\n{user_traceback(error)}") from error
+        raise ConfigError(f"Importing {source} failed:\n{user_traceback(error)}{_advice(error)}") from error
+
+
+def _advice(error: Exception) -> str:
+    module = error.name if isinstance(error, ImportError) else None
+    if module == "verl":
+        return "\nChange verl to hpo in its imports."
+    is_ours = module and module.startswith("hpo.") and not isinstance(error, ModuleNotFoundError)
+    return f"\n{what_to_use(str(module))}" if is_ours else ""
 
 
 def import_plugins(sources: Iterable[str]) -> None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from hpo.errors import ConfigError, RewardError, shortened
-from hpo.plugins import import_object, import_plugins
+from hpo.plugins import import_object, import_plugins, memory
 
 _LONGEST_REASON = 12_000  # Characters.
 
@@ -35,6 +37,24 @@ class Failure:
         object.__setattr__(self, "reason", shortened(str(self.reason), _LONGEST_REASON))
 
 
+class HeldFunction:
+    """A function that no file defines, such as a notebook's. Another process gets a copy, with the globals it uses."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _unpickled_function, (cloudpickle.dumps(self.function),)
+
+
+def _unpickled_function(pickled: bytes) -> HeldFunction:
+    return HeldFunction(cloudpickle.loads(pickled))
+
+
+def held_function(location: str) -> HeldFunction | None:
+    return HeldFunction(memory.held(location)) if location.startswith(memory.PREFIX) else None
+
+
 @dataclass(frozen=True)
 class FunctionSource:
     """The location and arguments of a reward function, from which any process can load it."""
@@ -44,10 +64,11 @@ class FunctionSource:
     kwargs: dict[str, Any] = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
     seed: int = 0
+    held: HeldFunction | None = None
 
     def load(self) -> "partial[Any]":
         import_plugins(self.plugins)
-        function = import_object(self.location, self.name)
+        function = self.held.function if self.held else import_object(self.location, self.name)
         if not callable(function):
             raise ConfigError(f"{self.name} in {self.location} is not a function.")
         return partial(function, **self.kwargs)

@@ -1,12 +1,13 @@
-"""Episodes as a reward manager sees them."""
+"""Episodes as a reward manager or a curriculum sees them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from hpo.batch.groups import Sample
-from hpo.protocol import DataProto, pad_rows
+from hpo.batch.extras import as_columns
+from hpo.batch.groups import Group, Sample
+from hpo.protocol import DataProto, object_column, pad_rows
 
 
 def padded_view(samples: Sequence[Sample], pad_token_id: int, only_responses: bool = False) -> DataProto:
@@ -33,6 +34,19 @@ def padded_view(samples: Sequence[Sample], pad_token_id: int, only_responses: bo
             (each.prompt.fields.get("extra_info") or {}) | each.trajectory.info for each in samples
         ]
     return DataProto.from_dict(tensors, columns | {"uid": [sample.uid for sample in samples]})
+
+
+def scored_view(groups: Sequence[Group], rows: Sequence[int], pad_token_id: int) -> DataProto:
+    """Return the groups' usable samples with their scores and extras. `rows` has each group's place in the data set."""
+    placed = [(row, sample) for row, group in zip(rows, groups, strict=True) for sample in group.usable]
+    samples = [sample for _, sample in placed]
+    data = padded_view(samples, pad_token_id)
+    scores = pad_rows(each.trajectory.on_transcript(np.asarray(each.token_scores)) for each in samples)
+    data.batch.update({"token_level_scores": scores, "token_level_rewards": scores})
+    indices = [(each.prompt.fields.get("extra_info") or {}).get("index", row) for row, each in placed]
+    data.non_tensor_batch = as_columns([each.extras for each in samples]) | data.non_tensor_batch
+    data.non_tensor_batch |= {"row": np.array([row for row, _ in placed]), "index": object_column(indices)}
+    return data
 
 
 def _ones(rows: Sequence[np.ndarray]) -> torch.Tensor:

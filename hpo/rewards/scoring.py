@@ -31,7 +31,7 @@ class Scorer:
     def __init__(
         self, manager: Any, config: RewardConfig, pad_token_id: int, learned: ModelScores | None = None
     ) -> None:
-        self._manager, self._config, self._pad_token_id = manager, config, pad_token_id
+        self._manager, self._config, self.pad_token_id = manager, config, pad_token_id
         # The scope is not inherited, because a subclass may compare rows across groups.
         self.scope = vars(type(manager)).get("scope", "batch")
         if self.scope not in ("group", "batch"):
@@ -95,7 +95,7 @@ class Scorer:
             self._ask_manager(others)
 
     def _ask_manager(self, unscored: Sequence[Sample], given: torch.Tensor | None = None) -> None:
-        data = padded_view(unscored, self._pad_token_id, self._only_responses)
+        data = padded_view(unscored, self.pad_token_id, self._only_responses)
         if given is not None:
             data.batch["rm_scores"] = given
         takes_flag = len(inspect.signature(self._manager).parameters) > 1

@@ -12,12 +12,14 @@ from hpo.data.message_parts import text_of
 from hpo.data.readers import Record
 from hpo.data.rendering import as_messages
 from hpo.errors import ConfigError, DataError, as_config_error
-from hpo.rewards.functions import FunctionSource, RewardFunction
+from hpo.plugins import import_object
+from hpo.rewards.functions import FunctionSource, RewardFunction, held_function
 from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.managers import AbstractRewardManager, get_reward_manager_cls
 from hpo.rewards.managers.abstract import only_calls_function
+from hpo.rewards.managers.per_sample import PerSampleManager
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
-from hpo.rewards.scorers import programs, scorer_for
+from hpo.rewards.scorers import exact_match, programs, scorer_for
 from hpo.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
@@ -25,8 +27,15 @@ logger = logging.getLogger(__name__)
 _MOST_DEFAULT_PROCESSES = 8
 
 
+def _manager_class(config: Config) -> Any:
+    name, file = config.reward_model.reward_manager, config.reward_model.manager_file
+    if not isinstance(found := import_object(file, name) if file else get_reward_manager_cls(name), type) and file:
+        raise ConfigError(f"{name} in {file} is not a class.")
+    return found
+
+
 def _calls_function(config: Config) -> bool:
-    return only_calls_function(get_reward_manager_cls(config.reward_model.reward_manager))
+    return only_calls_function(_manager_class(config))
 
 
 def start_reward_function(config: Config) -> RewardFunction:
@@ -34,9 +43,8 @@ def start_reward_function(config: Config) -> RewardFunction:
     processes = reward.num_workers or min(os.cpu_count() or 1, _MOST_DEFAULT_PROCESSES)
     source, timeout, sandbox = FunctionSource(), reward.timeout, Sandbox(**asdict(config.sandbox))
     if custom.path is not None:
-        source = FunctionSource(
-            custom.path, custom.name, custom.reward_kwargs, tuple(config.plugins), config.trainer.seed
-        )
+        plugins, held = tuple(config.plugins), held_function(custom.path)
+        source = FunctionSource(custom.path, custom.name, custom.reward_kwargs, plugins, config.trainer.seed, held)
     elif sandbox.url or sandbox.local:
         processes = min(processes, sandbox.concurrency)
         source = FunctionSource(kwargs={"sandbox": replace(sandbox, max_concurrent=sandbox.concurrency // processes)})
@@ -44,7 +52,7 @@ def start_reward_function(config: Config) -> RewardFunction:
     function = source.load()
     if _calls_function(config) and (custom.path or not reward.enable):
         passed_on = reward.reward_kwargs if reward.reward_manager == "batch" else ()
-        manager = get_reward_manager_cls(reward.reward_manager)
+        manager = _manager_class(config)
         names, by_position = [*manager.argument_names, *passed_on], getattr(manager, "calls_by_position", False)
         positional, keywords = (names, {}) if by_position else ([], dict.fromkeys(names))
         try:
@@ -72,7 +80,10 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
         "compute_score": function,
         "reward_fn_key": config.data.reward_fn_key,
     }
-    manager_class = get_reward_manager_cls(name)
+    manager_class = _manager_class(config)
+    if hasattr(manager_class, "run_single"):
+        with as_config_error(f"Building the {name} reward manager"):
+            return PerSampleManager(manager_class, config, tokenizer, function)
     takes, buffer = inspect.signature(manager_class).parameters, config.reward_model.overlong_buffer
     if "overlong_buffer_cfg" in takes:
         arguments["overlong_buffer_cfg"] = _Settings(asdict(buffer))
@@ -163,6 +174,8 @@ def _check_default_scorers(records: Sequence[Record], config: Config) -> None:
         try:
             if source in programs.DATA_SOURCES:
                 programs.read_cases(truth)
+            elif source.startswith(exact_match.SOURCE_PREFIX):
+                exact_match.accepted_answers(truth)
             elif not isinstance(truth, str | int | float):
                 raise DataError(f"a default scorer needs text or a number as the truth, not {truth!r:.60}.")
             if source not in sources:

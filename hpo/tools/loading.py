@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,21 @@ from hpo.config.agent_schema import PYTHON_TOOL, MultiTurnConfig
 from hpo.errors import ConfigError, as_config_error
 from hpo.plugins import import_object, import_source
 from hpo.sandbox import Sandbox
-from hpo.tools.functions import FunctionTool
+from hpo.tools.functions import FunctionTool, is_marked
 from hpo.tools.python import python_tool
 from hpo.tools.schemas import OpenAIFunctionToolSchema
 
 
-def load_tools(settings: MultiTurnConfig, sandbox: Sandbox | None = None) -> dict[str, Any]:
-    tools: list[Any] = []
-    for source in settings.tools:
-        for function in [python_tool(sandbox or Sandbox())] if source == PYTHON_TOOL else _functions(source):
+def load_tools(settings: MultiTurnConfig, sandbox: Sandbox | None = None, others: Iterable[Any] = ()) -> dict[str, Any]:
+    """Return by name the tools that the settings name, after `others`."""
+    tools = list(others)
+    by_source = [
+        (s, [python_tool(sandbox or Sandbox())] if s == PYTHON_TOOL else _functions(s)) for s in settings.tools
+    ]
+    if path := settings.function_tool_path:
+        by_source.append((path, _marked_functions(path)))
+    for source, functions in by_source:
+        for function in functions:
             with as_config_error(f"Reading {function.__name__} in {source} as a tool"):
                 tools.append(FunctionTool(function))
     for entry, tool_class in _classes(settings.tool_config_path, "tools"):
@@ -67,6 +73,12 @@ def _functions(source: str) -> list[Any]:
     if not (public := [each for each in own if not each.__name__.startswith("_")]):
         raise ConfigError(f"{source} defines no public function to use as a tool.")
     return public
+
+
+def _marked_functions(path: str) -> list[Any]:
+    if not (marked := list(dict.fromkeys(filter(is_marked, vars(import_source(path)).values())))):
+        raise ConfigError(f"{path} has no function under @function_tool, from hpo.tools.")
+    return marked
 
 
 def _classes(path: str | None, list_name: str) -> Iterator[tuple[dict[str, Any], Any]]:

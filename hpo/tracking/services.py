@@ -3,7 +3,8 @@
 import os
 import sys
 import textwrap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,16 @@ from hpo.tracking.logger import Metrics, RunInfo, Service
 from hpo.tracking.terminal import warn
 
 _SAMPLE_COLUMNS = ["input", "output", "score"]
+
+
+@contextmanager
+def command_line_without_secrets() -> Iterator[None]:
+    """Redact `sys.argv` for the block, since a tracker records it when it starts."""
+    arguments, sys.argv = sys.argv, arguments_without_secrets(sys.argv)
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 class TensorBoardLogger(Service):
@@ -62,14 +73,12 @@ class WandbLogger(Service):
             dir=os.environ.get("WANDB_DIR") or run.folder,
             id=run_id,
         )
-        arguments, sys.argv = sys.argv, arguments_without_secrets(sys.argv)  # wandb records the command line.
-        try:
-            self._run = init(resume="allow" if run_id else None)
-        except Exception as error:
-            warn(f"wandb could not start, so it records offline, for `wandb sync` to upload. {error}")
-            self._run = init(mode="offline")
-        finally:
-            sys.argv = arguments
+        with command_line_without_secrets():
+            try:
+                self._run = init(resume="allow" if run_id else None)
+            except Exception as error:
+                warn(f"wandb could not start, so it records offline, for `wandb sync` to upload. {error}")
+                self._run = init(mode="offline")
         atomic.write_text(id_file, self._run.id)
         # wandb's own step counter cannot go back, so after a resume it would drop the repeated steps.
         self._run.define_metric("*", step_metric="step")

@@ -10,12 +10,19 @@ from hpo.tracking.console import ConsoleLogger
 from hpo.tracking.guarded import GuardedLogger
 from hpo.tracking.logger import Logger, Metrics, RunInfo, Service
 from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.mlflow_logger import MLflowLogger
 from hpo.tracking.report import write_report
 from hpo.tracking.samples_file import SamplesFile
 from hpo.tracking.services import TensorBoardLogger, WandbLogger
+from hpo.tracking.swanlab_logger import SwanLabLogger
 from hpo.tracking.terminal import NonFatalErrors
 
-_SERVICES: dict[str, Callable[[RunInfo], Service]] = {"wandb": WandbLogger, "tensorboard": TensorBoardLogger}
+_SERVICES: dict[str, Callable[[RunInfo], Service]] = {
+    "wandb": WandbLogger,
+    "tensorboard": TensorBoardLogger,
+    "mlflow": MLflowLogger,
+    "swanlab": SwanLabLogger,
+}
 _REFRESH_SECONDS = 300  # The report is refreshed this often, even if the run seldom saves.
 
 

@@ -38,7 +38,7 @@ class GenerationJob(SamplingJob):
         is_named = config.trainer.resume_mode == "resume_path"
         resume = find_resume(config, Checkpoints(config.trainer)) if is_named else None
         prepare_manager(self._manager)
-        stored = stored_records(config.data, dataset.records, records)
+        stored = stored_records(config.data, dataset.records, records, self._tokenizer)
         rollout, rows = self._fixed_rollout(resume, self._scorer), list[dict[str, Any]]()
         try:
             with self._launcher.watching():

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hpo.checkpoint.checkpoints import Checkpoints
 from hpo.checkpoint.compatibility import check_origin, check_settings
 from hpo.checkpoint.resuming import Resume
 from hpo.checkpoint.run_directory import RunDirectory, open_run_directory
+from hpo.data.custom_sampler import CustomSampler
 from hpo.data.dataset import PromptDataset, has_images, load_records
 from hpo.data.readers import Record
 from hpo.data.sampler import PromptSampler
@@ -56,7 +58,7 @@ class Job(ABC):
 
     def _records(self, training: bool) -> list[Record]:
         """Read a data set. If it has images, the models will be built to take them."""
-        records, data = load_records(self._config.data, training), self._config.data
+        records, data = load_records(self._config.data, training, self._tokenizer), self._config.data
         if shown := next((record for record in records if has_images([record], data)), None):
             self._config = self._config.showing_images()
             try:
@@ -77,10 +79,13 @@ class Job(ABC):
         if reason := why_not_packed(model, load_model_config(model)):
             logger.info(f"This model takes the plain path, in padded batches that share no tokens, because {reason}.")
 
-    def _sampler(self, rows: int) -> tuple[PromptSampler, int]:
+    def _sampler(self, dataset: PromptDataset) -> tuple[PromptSampler, int]:
         data, trainer = self._config.data, self._config.trainer
         seed = trainer.seed if data.seed is None else data.seed
-        sampler = PromptSampler(rows, data.train_batch_size, trainer.total_epochs, data.shuffle, seed)
+        if data.sampler.class_path:
+            sampler: PromptSampler = CustomSampler(dataset.records, data, trainer.total_epochs, seed)
+        else:
+            sampler = PromptSampler(len(dataset), data.train_batch_size, trainer.total_epochs, data.shuffle, seed)
         available = sampler.batches_per_epoch * trainer.total_epochs
         total_steps = min(trainer.total_training_steps or available, available)
         cut_short = ", where trainer.total_epochs ends" if total_steps < (trainer.total_training_steps or 0) else ""
@@ -105,9 +110,11 @@ class Job(ABC):
         return launcher_for(self._config, self._layout, self._resources)
 
     def _profiling(self, step: int) -> AbstractContextManager[None]:
-        if step not in self._config.trainer.profile_steps:
+        trainer = self._config.trainer
+        if step not in trainer.profile_steps:
             return nullcontext()
-        return self._launcher.profiling(Checkpoints(self._config.trainer).folder / "profile" / f"step_{step}")
+        folder = Path(trainer.profile_dir or Checkpoints(trainer).folder / "profile").expanduser().absolute()
+        return self._launcher.profiling(folder / f"step_{step}")
 
     def _role(self, spec: RoleSpec, *arguments: Any) -> Role:
         worker_class = import_object(*spec.worker.rsplit(":", 1))

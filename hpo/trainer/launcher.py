@@ -42,7 +42,7 @@ class Launcher:
     @contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
         """Have each worker's process write a profiler trace of the block."""
-        profiler = StepProfiler(self._layout.device)
+        profiler = StepProfiler(self._layout.device, self._config.trainer.profile_contents)
         try:
             yield
         finally:

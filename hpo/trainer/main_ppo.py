@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from hpo.config.command_line import parse_command_line
+from hpo.config.command_line import PRESETS, read_arguments
 from hpo.config.dialect import BASE_CONFIG, Dialect
+from hpo.config.key_reference import key_reference
+from hpo.config.loading import load_config
 from hpo.config.schema import Config
 from hpo.errors import exit_on_error
 from hpo.runtime.stopping import handling_stops, stop_at_once
 from hpo.trainer.running import run_job
+from hpo.trainer.sweep import run_sweep
 
 
 def run_ppo(config: Config) -> dict[str, float]:
@@ -28,7 +32,12 @@ def main(
     argv: Sequence[str] | None = None, default_config: str = BASE_CONFIG, defaults: Mapping[str, Any] | None = None
 ) -> None:
     with as_command():
-        run_ppo(parse_command_line(argv, default_config, defaults))
+        options = read_arguments(argv, default_config, PRESETS, key_reference(), may_sweep=True)
+        load = partial(load_config, config_name=options.config_name, config_path=options.config_path, defaults=defaults)
+        if options.multirun:
+            run_sweep(options.overrides, load, run_ppo)
+        else:
+            run_ppo(load(options.overrides))
 
 
 if __name__ == "__main__":

@@ -19,5 +19,5 @@ def placed(config: Config) -> Iterator[Layout]:
 
     from hpo.single_controller.ray import cluster
 
-    with cluster.connected(address, config.ray_kwargs.ray_init):
+    with cluster.connected(address, config.ray_kwargs.init_arguments):
         yield resolve_layout(config, cluster.gpus_per_node(), capability_in_cluster(ray.cluster_resources()))

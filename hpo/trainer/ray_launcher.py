@@ -27,7 +27,7 @@ from hpo.workers.node import NodeWorker
 class RayLauncher(Launcher):
     def __init__(self, config: Config, layout: Layout, resources: ExitStack) -> None:
         super().__init__(config, layout, resources)
-        resources.enter_context(connected(layout.cluster, config.ray_kwargs.ray_init, layout.workers))
+        resources.enter_context(connected(layout.cluster, config.ray_kwargs.init_arguments, layout.workers))
         # All pools first, the one with the widest nodes ahead, so that a shortage shows before anything starts.
         by_width = sorted(layout.pools, key=lambda pool: -pool.workers_per_node)
         reserved = {pool: self._reserve(pool) for pool in by_width}
@@ -99,8 +99,9 @@ class RayLauncher(Launcher):
 
     @contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
+        trainer = self._config.trainer
         for nodes in self._nodes.values():
-            nodes.start_profile()
+            nodes.start_profile(trainer.profile_contents, () if trainer.profile_all_ranks else trainer.profile_ranks)
         yield  # After a failure there is no trace: a rank that waits in a collective could not write one.
         for pool, nodes in self._nodes.items():
             nodes.stop_profile(folder, pool.name)

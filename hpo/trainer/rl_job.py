@@ -35,7 +35,7 @@ class RLJob(SamplingJob):
         records = self._records(training=True)
         for_validation = self._records(training=False) if self._config.data.val_files else None
         config, dataset = self._config, self._dataset(records, training=True)
-        sampler, total_steps = self._sampler(len(dataset))
+        sampler, total_steps = self._sampler(dataset)
         validation_set = None if for_validation is None else self._dataset(for_validation, training=False)
         check_teachers(config, self._tokenizer, dataset.records, validation_set.records if validation_set else ())
         directory = self._directory()

@@ -10,7 +10,7 @@ from hpo.data.survey import survey_images
 from hpo.errors import ConfigError, escape_unencodable_output
 from hpo.plan.description import describe
 from hpo.plan.parts import learn_about_parts
-from hpo.plan.preflight import obstacles
+from hpo.plan.preflight import lasting_obstacles, obstacles
 from hpo.plan.run_plan import RunPlan
 from hpo.trainer.edited_code import use_edited_code
 from hpo.trainer.placement import placed
@@ -37,6 +37,8 @@ def _show_and_run(plan: RunPlan, dialect: Dialect) -> dict[str, float]:
         raise ConfigError("\n".join(problems))
     logger.info(dialect.respelt(redact_message(describe(plan))) + "\n")
     if is_dry:
+        if problems := lasting_obstacles(plan.config, layout):
+            raise ConfigError("\n".join(problems))
         return {}
     from hpo.trainer.assembly import run_plan  # Only now, because they import torch.
     from hpo.workers.node import check_gpu

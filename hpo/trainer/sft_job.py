@@ -47,7 +47,7 @@ class SFTJob(Job):
         if len(dataset) < self._config.data.train_batch_size == DEFAULT_BATCH:
             logger.info(f"That is less than a batch of {DEFAULT_BATCH}, so each step takes all the rows.")
             self._config = replace(self._config, data=replace(self._config.data, train_batch_size=len(dataset)))
-        sampler, total_steps = self._sampler(len(dataset))
+        sampler, total_steps = self._sampler(dataset)
         config = self._config = self._with_frequencies(sampler.batches_per_epoch, total_steps)
         directory, stop = self._directory(), StopRequest()
         self._check_shared(directory)

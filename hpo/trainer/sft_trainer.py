@@ -13,6 +13,7 @@ from hpo.config.sft_dialect import SFTDialect
 from hpo.errors import HpoError
 from hpo.trainer.main_ppo import as_command
 from hpo.trainer.running import run_job
+from hpo.trainer.sweep import run_sweep
 from hpo.trainer.torchrun import is_spare_process, with_torchruns_workers
 
 _DIALECT = SFTDialect()
@@ -49,9 +50,17 @@ def main(argv: Sequence[str] | None = None, defaults: Mapping[str, Any] | None =
     if is_spare_process():
         return
     with as_command():
-        options = read_arguments(argv, _BASE, _BASE, sft_key_reference(), "Fine-tune a model on given replies.")
-        config = load_sft_config(options.overrides, options.config_name, options.config_path, defaults)
-        run_sft(with_torchruns_workers(config))
+        options = read_arguments(argv, _BASE, _BASE, sft_key_reference(), "Fine-tune a model on given replies.", True)
+
+        def load(overrides: Sequence[str]) -> Config:
+            return with_torchruns_workers(
+                load_sft_config(overrides, options.config_name, options.config_path, defaults)
+            )
+
+        if options.multirun:
+            run_sweep(options.overrides, load, run_sft)
+        else:
+            run_sft(load(options.overrides))
 
 
 if __name__ == "__main__":

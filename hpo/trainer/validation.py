@@ -34,6 +34,7 @@ class Validator:
         self._n = config.actor_rollout_ref.rollout.val_kwargs.n
         self._batch_size = config.data.val_batch_size or len(dataset)
         self._reward_config, self._is_greedy = config.reward_model, config.validation_is_greedy
+        self._confidence = config.trainer.val_confidence
 
     def validate(self, step: int, report: Reporter) -> Metrics:
         metrics: Metrics = {}
@@ -41,7 +42,7 @@ class Validator:
             groups = self._scored_groups()
             sources = [group.samples[0].prompt.fields["data_source"] for group in groups]
             results = [[_result(each) for each in group.samples if not each.is_unscored] for group in groups]
-            metrics |= validation_metrics(sources, results, self._n, self._is_greedy)
+            metrics |= validation_metrics(sources, results, self._n, self._is_greedy, self._confidence)
             metrics |= self._rollout.agent_metrics(groups, validation=True)
             metrics |= self._measure(groups) if self._measure else {}
         report.validation_samples(step, groups)

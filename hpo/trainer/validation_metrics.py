@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ _BOOTSTRAP_DRAWS = 1000
 Samples = Sequence[dict[str, Any]]
 
 
-def validation_metrics(sources: Sequence[str], prompts: Sequence[Samples], n: int, greedy: bool = False) -> Metrics:
+def validation_metrics(
+    sources: Sequence[str], prompts: Sequence[Samples], n: int, greedy: bool = False, confidence: float | None = None
+) -> Metrics:
     """Return, for each source, means over its prompts.
 
     A prompt is all its samples, each a `reward` and the extras. One that failed has no reward. `greedy` samples are not
-    independent tries, so they get no statistics of k tries.
+    independent tries, so they get no statistics of k tries. With `confidence`, the headline figures get intervals.
     """
     by_source = defaultdict[str, list[Samples]](list)
     for source, samples in zip(sources, prompts, strict=True):
@@ -28,11 +31,13 @@ def validation_metrics(sources: Sequence[str], prompts: Sequence[Samples], n: in
     return {
         f"{section}/{source}/{name}": value
         for source, own in by_source.items()
-        for section, name, value in _of_source(own, n, greedy)
+        for section, name, value in _of_source(own, n, greedy, confidence)
     }
 
 
-def _of_source(prompts: Sequence[Samples], n: int, greedy: bool) -> Iterator[tuple[str, str, float]]:
+def _of_source(
+    prompts: Sequence[Samples], n: int, greedy: bool, confidence: float | None
+) -> Iterator[tuple[str, str, float]]:
     everything = [sample for samples in prompts for sample in samples]
     columns = {"reward": np.full(len(everything), np.nan)} | numeric_extras(everything)
     core, ends = ACCURACY if ACCURACY in columns else "reward", list(accumulate(map(len, prompts)))[:-1]
@@ -56,8 +61,26 @@ def _of_source(prompts: Sequence[Samples], n: int, greedy: bool) -> Iterator[tup
             is_pass_rate = statistic.startswith("pass@")
             if variable == core and (is_pass_rate or statistic.partition("/")[0] in headlines):
                 yield "val-core", f"{variable}/{statistic}", float(np.mean(by_prompt))
+                if confidence and not statistic.endswith("/std"):
+                    for side, bound in zip(("low", "high"), interval(by_prompt, confidence), strict=True):
+                        yield "val-aux", f"{variable}/{statistic}/ci_{side}", bound
             elif not is_pass_rate:
                 yield "val-aux", f"{variable}/{statistic}", float(np.mean(by_prompt))
+
+
+def interval(by_prompt: Sequence[float], confidence: float) -> tuple[float, float]:
+    """Return an interval for the mean over all such prompts, since the samples of one prompt are not independent.
+
+    It is the bootstrap's, but Wilson's if each value is 0 or 1, since the bootstrap would be sure of a mean of 0.
+    """
+    values, tail = np.asarray(by_prompt), (1 - confidence) / 2
+    if np.isin(values, (0, 1)).all():
+        mean, spread = float(values.mean()), NormalDist().inv_cdf(tail) ** 2 / len(values)
+        centre, reach = mean + spread / 2, math.sqrt(spread * (mean * (1 - mean) + spread / 4))
+        return max((centre - reach) / (1 + spread), 0.0), min((centre + reach) / (1 + spread), 1.0)
+    draw = np.random.default_rng(0)
+    means = [draw.choice(values, len(values)).mean() for _ in range(2 * _BOOTSTRAP_DRAWS)]
+    return float(np.quantile(means, tail)), float(np.quantile(means, 1 - tail))
 
 
 def _answer_numbers(samples: Samples) -> np.ndarray:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
 from hpo.algorithms.losses import get_policy_loss_fn
 from hpo.algorithms.masked import masked_mean
+from hpo.algorithms.parameters import own_parameters
 from hpo.batch.batch import Batch
 from hpo.checkpoint.background_save import writing
 from hpo.checkpoint.exporting import DESCRIPTION_FOLDER, describe_model, export_model
@@ -32,6 +33,7 @@ from hpo.models.token_models import HeadQuery, PolicyModel, Rows
 from hpo.plan.layout import Layout
 from hpo.plan.precision import export_dtype
 from hpo.protocol import DataProto
+from hpo.registry import POLICY_LOSSES
 from hpo.single_controller.base.decorator import Dispatch, Execute, register
 from hpo.workers.model_worker import MicroBatch
 from hpo.workers.trained_worker import MicroLoss, TrainedWorker
@@ -52,6 +54,10 @@ class ActorWorker(TrainedWorker):
         if roles.actor.router_replay.mode != "disabled":
             routers_of(self.module.model)  # A model that has none is refused before anything is sampled.
         self._policy_loss = get_policy_loss_fn(roles.actor.policy_loss.loss_mode)
+        loss = roles.actor.policy_loss
+        if loss.kwargs and not POLICY_LOSSES.is_own(loss.loss_mode):
+            own = own_parameters(self._policy_loss, loss.kwargs, "actor_rollout_ref.actor.policy_loss.kwargs")
+            self._policy_loss = partial(self._policy_loss, **own)
         self._correction = correction = config.algorithm.rollout_correction
         self._is_weighted = bool(correction.level or (correction.bypass_mode and correction.rollout_rs))
         takes_weights = "rollout_is_weights" in inspect.signature(self._policy_loss).parameters
@@ -63,7 +69,7 @@ class ActorWorker(TrainedWorker):
         if not config.learns_from_rewards and self._distillation:
             self.loss_metric = "distillation/loss"
         traits = roles.actor.policy_loss.traits
-        self._declared_columns = (*traits.columns, *[Batch.chosen] * traits.chooses_tokens)
+        self._declared_columns = (*traits.columns, *traits.numbers, *[Batch.chosen] * traits.chooses_tokens)
         # A loss written for verl expects numbers on both sides.
         unset = [side for side in ("clip_ratio_low", "clip_ratio_high") if roles.actor[side] is None]
         self._loss_config = replace(roles.actor, **dict.fromkeys(unset, roles.actor["clip_ratio"]))

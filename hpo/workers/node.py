@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,12 +52,13 @@ class NodeWorker(Worker):
         self._device = layout.device
 
     @register(Dispatch.ONE_TO_ALL)
-    def start_profile(self) -> None:
-        self._profiler = StepProfiler(self._device)
+    def start_profile(self, contents: Collection[str] = (), ranks: Collection[int] = ()) -> None:
+        self._profiler = StepProfiler(self._device, contents) if self.rank in ranks or not ranks else None
 
     @register(Dispatch.ONE_TO_ALL)
     def stop_profile(self, folder: Path, pool: str) -> None:
-        self._profiler.stop(folder / f"{pool}-{self.rank}.json.gz")
+        if self._profiler:
+            self._profiler.stop(folder / f"{pool}-{self.rank}.json.gz")
 
     @register(Dispatch.ONE_TO_ALL)
     def sees(self, path: Path) -> bool:

@@ -20,5 +20,5 @@ exec "$python" -m recipe.dapo.main reward_model.reward_manager=longrl \
     actor_rollout_ref.model.enable_gradient_checkpointing=false actor_rollout_ref.actor.optim.lr=1e-5 \
     actor_rollout_ref.rollout.n=8 actor_rollout_ref.rollout.val_kwargs.n=2 \
     actor_rollout_ref.rollout.val_kwargs.do_sample=true actor_rollout_ref.rollout.val_kwargs.temperature=1 \
-    trainer.n_gpus_per_node=1 trainer.total_training_steps=24 trainer.test_freq=8 trainer.seed="$seed" \
+    trainer.n_gpus_per_node=1 trainer.total_training_steps=12 trainer.test_freq=4 trainer.seed="$seed" \
     trainer.experiment_name="longrl-laptop-$seed" "$@"

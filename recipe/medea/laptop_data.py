@@ -17,8 +17,8 @@ from recipe.medea.make_data import COMMENTS, STANCES
 _TOPICS = ("bread", "chess", "guitar", "tea", "yoga", "maths", "soup", "golf", "piano", "coffee", "tennis", "history")
 _UNSEEN_TOPICS = ("pasta", "poker", "violin", "wine", "running", "physics", "salad", "fishing")
 _TITLES = {
-    "High": ("A clear guide to {}", "Careful notes on {}", "A helpful {} lesson", "Understanding {} step by step"),
-    "Low": ("Shocking {} trick", "Buy my {} course", "Get rich quick with {}", "You won't believe this {} hack"),
+    "High": ("A clear guide to {}", "An excellent {} lesson", "Helpful notes on {}", "A lovely {} class"),
+    "Low": ("A cheap {} scam", "An awful {} rant", "Annoying {} spam", "A fake {} advert"),
 }
 _SYSTEM = "Imagine 2 comments on the video in <think>. Then say High or Low."
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
     splits = {}
-    for split, pairs, topics in (("sft", 32, _TOPICS), ("train", 128, _TOPICS), ("val", 16, _UNSEEN_TOPICS)):
+    for split, pairs, topics in (("sft", 48, _TOPICS), ("train", 128, _TOPICS), ("val", 16, _UNSEEN_TOPICS)):
         draw = draw_for(options.seed, split)
         splits[split] = [
             row for _ in range(pairs) for row in rows_of_a_topic(draw, draw.choice(topics), split == "sft")

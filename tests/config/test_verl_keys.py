@@ -14,6 +14,7 @@ from hpo.plan.layout import resolve_layout
 from hpo.plan.passes import resolve_passes
 from hpo.plan.preflight import obstacles
 from hpo.plan.unused import unused_keys
+from hpo.trainer.main_ppo import run_ppo
 from tests.support.runs import ACTOR, MODEL, ROLLOUT, quick_config
 
 REF, CORRECTION = "actor_rollout_ref.ref", "algorithm.rollout_correction"
@@ -50,6 +51,9 @@ PPO_BY_TOKENS = {
         log_val_generations=5 project_name=p experiment_name=e logger=[wandb,file,tensorboard]
         default_local_dir=d resume_mode=resume_path resume_from_path=d/global_step_3 validation_data_dir=v""",
     "ray_kwargs": "ray_init.runtime_env.py_executable=python3",
+    f"{ACTOR}.fsdp_config.mixed_precision": "param_dtype=bf16 reduce_dtype=bf16",
+    "global_profiler": "steps=[1,2] save_path=traces",
+    f"{ACTOR}.profiler": "ranks=[0] tool_config.torch.contents=[cpu,memory]",
 }
 DAPO_BY_ROWS = {
     "data": "gen_batch_size=2048 filter_overlong_prompts=true shuffle=false",
@@ -93,7 +97,10 @@ HINTS = {
     "reward_model": "use_reward_loop=false model.use_remove_padding=false",
     "reward_model.rollout": """name=vllm tensor_model_parallel_size=1 gpu_memory_utilization=0.8 prompt_length=9
         response_length=9""",
-    "trainer": "balance_batch=false use_legacy_worker_impl=disable",
+    "trainer": "balance_batch=false use_legacy_worker_impl=disable use_v1=false v1.sampler.max_off_policy_threshold=2",
+    f"{ACTOR}.fsdp_config": "turbo_config.memory.recompute=true mixed_precision.buffer_dtype=fp32 seed=1 qat.mode=w4a4",
+    f"{ROLLOUT}.profiler": "enable=true ranks=[0] tool_config.torch.discrete=true",
+    "transfer_queue": "enable=true",
 }
 # Each with the spelling that stands in the tables above.
 RESPELT = {
@@ -112,15 +119,17 @@ RESPELT = {
 REFUSED = {
     "no Megatron": f"{ACTOR}.megatron.use_mbridge=true critic.megatron.use_mbridge=true model_engine=megatron",
     "frames as images": "data.video_key=v",
-    "name its file in plugins": """reward.reward_manager.source=importlib reward.reward_manager.module.path=m.py
-        reward.reward_manager.module.name=M reward_model.reward_loop_source=importlib
-        reward_model.reward_loop_module_path=m.py reward_model.reward_loop_class_name=M""",
-    "torch's profiler": f"global_profiler.tool=nsys {ACTOR}.profiler.enable=true",
+    "torch's profiler": f"global_profiler.tool=nsys {ACTOR}.profiler.tool=torch_memory",
+    "quantise the exported model": f"{ACTOR}.fsdp_config.qat.enable=true",
+    "multi-token prediction": f"{MODEL}.mtp.enable=true",
+    "max_staleness": "trainer.v1.trainer_mode=separate_async",
+    "lora_rank": f"{MODEL}.lora.rank=8",
+    "rollout_data_dir": "skip.rollout.enable=true",
     "always samples": f"{ROLLOUT}.do_sample=false",
 }
 REFUSED_VALUES = {
     "no Megatron": f"{ACTOR}.strategy=megatron critic.strategy=megatron",
-    "metrics.jsonl": "trainer.logger=[mlflow,swanlab]",
+    "metrics.jsonl": "trainer.logger=[clearml]",
     "select against long answers": f"{ROLLOUT}.over_sample_rate=0.1",
     "CUDA": "trainer.device=npu",
 }
@@ -172,7 +181,7 @@ def test_what_hpo_lacks_is_refused_by_name(table):
 
 
 def test_a_refused_key_may_ask_for_what_hpo_does_anyway():
-    harmless = f"""model_engine=dp reward.reward_manager.source=register global_profiler.tool=torch
+    harmless = f"""model_engine=dp data.video_key=videos global_profiler.tool=torch
         {ROLLOUT}.data_parallel_size=1 {ROLLOUT}.do_sample=True {ACTOR}.shuffle=False {MODEL}.lora.merge=True
         {ACTOR}.checkpoint.load_contents=[model,optimizer,extra] ray_kwargs.ray_init.runtime_env.py_executable=null"""
     config = load_config(harmless.split())
@@ -184,8 +193,9 @@ def test_the_tables_agree_with_the_schema():
     for alias in verl_aliases.ALIASES:
         assert any(is_under(name, verl_aliases.canonical(alias)) for name in names), alias
         assert not any(is_under(name, alias) for name in names), alias
-    for key in (key for refusal in verl_aliases.REFUSED for key in refusal.keys):
-        assert verl_aliases.canonical(key) == key and not any(is_under(name, key) for name in names), key
+    for keys in (*(refusal.keys for refusal in verl_aliases.REFUSED), *verl_aliases.UNUSED.values()):
+        for key in keys:
+            assert verl_aliases.canonical(key) == key and not any(is_under(name, key) for name in names), key
     for name, values in verl_aliases.VALUE_ALIASES.items():
         assert all(value_at(quick_config([f"{name}={real}"]), name) == real for real in values.values())
 
@@ -234,3 +244,41 @@ def test_a_verl_checkpoint_is_refused_as_a_model(tmp_path, key, inside):
     assert re.search(f"{key}: .* is a verl checkpoint.*--local_dir {described.parent} ", problems())
     (described / "model.safetensors").touch()  # As with hf_model in save_contents.
     assert ("verl checkpoint" in problems()) == (not inside.endswith("huggingface"))
+
+
+def test_an_unused_spelling_that_a_file_leaves_null_undoes_nothing(tmp_path):
+    tree = {"reward": {"reward_manager": {"name": "M", "module": {"path": "m.py"}}}}
+    tree["reward_model"] = dict.fromkeys(("reward_loop_module_path", "reward_loop_class_name", "enable")) | {
+        "nnodes": 0
+    }
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(tree))
+    reward = load_config([], "mine", tmp_path).reward_model
+    assert (reward.manager_file, reward.reward_manager, reward.enable) == ("m.py", "M", False)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_kept"),
+    [("uv -v run --frozen --all-packages --extra vllm --extra fsdp", False), ("uv run --extra mine", True)],
+)
+def test_ray_does_not_build_verls_environment(command, is_kept, capsys):
+    config = load_config([*overrides(ON_GPUS), f"ray_kwargs.ray_init.runtime_env.py_executable='{command}'"])
+    assert config.ray_kwargs.init_arguments == {"runtime_env": {"py_executable": command if is_kept else None}}
+    config.trainer.dry_run = True
+    run_ppo(config)
+    assert (f"Ray starts them with `{command}`" if is_kept else "py_executable is left out") in capsys.readouterr().out
+
+
+def test_without_the_models_config_no_fast_path_of_the_model_is_called_on(model_folder, capsys):
+    for path, state in (("nobody/nothing", "not checked"), (model_folder(), "on")):
+        run_ppo(quick_config([f"{MODEL}.path={path}", "trainer.dry_run=true"]))
+        assert re.findall("(?:Shared prefix|a group): (on|not checked)", capsys.readouterr().out) == [state] * 2
+
+
+def test_a_plug_ins_own_keys_may_stand_beside_hpos():
+    mine = ["plugins=[mine.py]", "algorithm.adv_estimator=mine", f"{ACTOR}.policy_loss.loss_mode=mine"]
+    config = load_config([*mine, "+algorithm.quantile=0.7", f"+{ACTOR}.policy_loss.beta=2"])
+    assert config.algorithm.adv_kwargs == {"quantile": 0.7} and config.algorithm.get("quantile") == 0.7
+    assert config.actor_rollout_ref.actor.policy_loss.beta == 2 and config.algorithm.get("other", 1) == 1
+    for wrong in ([*mine, "algorithm.gama=0.9"], ["+algorithm.quantile=0.7"], [*mine, "+data.quantile=1"]):
+        with pytest.raises(ConfigError, match="Unknown key"):
+            load_config(wrong)

@@ -22,9 +22,9 @@ git) location=git+file://localhost$project@$(git -C "$project" rev-parse HEAD) ;
 *) echo "Usage: $0 wheel|git" >&2; exit 2 ;;
 esac
 
-venv/bin/pip install --quiet --no-compile -c "$project/constraints.txt" "hpo[ragen] @ $location"
+venv/bin/pip install --quiet --no-compile -c "$project/constraints.txt" "hpo[ragen] @ $location" pytest
 mkdir -p tests/support
 cp "$project/tests/install/entries.py" .
-cp "$project"/tests/support/tiny*.py tests/support
+cp "$project"/tests/support/*.py tests/support
 OMP_NUM_THREADS=1 venv/bin/python entries.py >log 2>&1 || { cat log; exit 1; }
 tail -n 1 log

@@ -8,7 +8,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import hpo
-from tests.support import tiny
+from tests.support import tiny, vision
 
 assert Path(hpo.__file__).is_relative_to(sys.prefix), "this is the checkout, not an installed copy"
 MODEL = tiny.save_model("llama", tiny.make_tokenizer(), Path("model").absolute())
@@ -45,6 +45,13 @@ run(
     f"--config-name quickstart {SMALL} data.train_max_samples=2 data.output_path=samples.parquet",
 )
 assert Path("samples.parquet").is_file()
+run("hpo", "eval quickstart -n 2 data.val_max_samples=2")
+assert "ci_low" in Path("quickstart/eval/global_step_1/metrics.jsonl").read_text()
+VISION = vision.save_vision_model("idefics3", Path("vision").absolute())
+train("hpo", f"train --config-name quickstart_vision actor_rollout_ref.model.path={VISION} data.val_files=[]", "dots")
+settings = [*SMALL.split(), "data.train_batch_size=1", "trainer.total_training_steps=1", "data.val_files=[]"]
+in_memory = hpo.train(settings, train_rows=[{"prompt": "Hi"}], reward=lambda **_: 0.5, config_name="quickstart")
+assert in_memory["critic/score/mean"] == 0.5
 train(
     "recipe.openrlhf.main",
     f"--pretrain {MODEL} --prompt_data generated:addition/train --input_key prompt --apply_chat_template --max_len 256 "

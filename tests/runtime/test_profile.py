@@ -22,3 +22,9 @@ def test_a_trace_covers_generation_and_the_update_and_changes_no_weight(job):
     job.run(name="plain")
     assert_step_two_is_traced(job, 1)
     assert job.has_same_weights("run", "plain")
+
+
+def test_a_trace_goes_to_its_own_folder_with_the_shapes_that_were_asked_for(job):
+    settings = [f"trainer.profile_dir={job.folder}/traces", "trainer.profile_contents=[cpu,shapes]"]
+    job.run("trainer.profile_steps=[1]", "trainer.total_training_steps=1", *settings)
+    assert b"Input Dims" in gzip.decompress((job.folder / "traces/step_1/trainer-0.json.gz").read_bytes())

@@ -7,7 +7,9 @@ from hpo.rewards.managers import get_reward_manager_cls
 from hpo.tracking.console import ConsoleLogger
 from hpo.tracking.logger import RunInfo
 from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.mlflow_logger import MLflowLogger
 from hpo.tracking.services import WandbLogger
+from hpo.tracking.swanlab_logger import SwanLabLogger
 from tests.support import scripted, tiny
 from tests.support.runs import read_jsonl
 
@@ -69,3 +71,37 @@ def test_wandb_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypa
     recorded = b"".join(path.read_bytes() for path in files)
     assert b"actor/lr" in recorded and b"1.125" in recorded and b"val/generations" in recorded
     assert b"not-for-wandb" not in recorded and b"data.prompt_key=shown" in recorded
+
+
+def log_a_step(logger, step, failed=False):
+    logger.start()
+    logger.log(step, {"val-core/a//b/acc/mean@1": 0.125 * step})
+    logger.log_samples(step, [SAMPLE])
+    logger.close(failed)
+
+
+def test_mlflow_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    config = Config()
+    config.reward_model.reward_kwargs = {"api_key": "not-for-mlflow"}
+    for step in (1, 2):
+        log_a_step(MLflowLogger(RunInfo(config, tmp_path, step - 1, total_steps=2)), step, failed=step == 1)
+    from mlflow import MlflowClient
+
+    (run,) = (client := MlflowClient()).search_runs([client.get_experiment_by_name("hpo").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "val-core/a/_/b/acc/mean_at_1")
+    assert [(each.step, each.value) for each in history] == [(1, 0.125), (2, 0.25)] and run.info.status == "FINISHED"
+    assert run.data.params["trainer.seed"] == "0" and "not-for-mlflow" not in str(run.data.params)
+    assert len(client.list_artifacts(run.info.run_id, "val_generations")) == 2
+
+
+def test_swanlab_records_the_metrics_and_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWANLAB_SAVE_DIR", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["main.py", "+a.judge.api_key=not-for-swanlab", "data.prompt_key=shown"])
+    config = Config()
+    config.reward_model.reward_kwargs = {"api_key": "not-for-swanlab"}
+    log_a_step(SwanLabLogger(RunInfo(config, tmp_path, 0, total_steps=1)), 1, failed=True)
+    recorded = b"".join(path.read_bytes() for path in tmp_path.glob("swanlog/**/*") if path.is_file())
+    assert b"acc/mean@1" in recorded and b"val/generations" in recorded
+    assert b"not-for-swanlab" not in recorded and b"data.prompt_key=shown" in recorded

@@ -12,7 +12,7 @@ import yaml
 
 from hpo.agents import Environment, Step
 from hpo.batch.groups import Group
-from hpo.tracking.report import write_report
+from hpo.tracking.report import find_runs, write_report
 from hpo.tracking.samples_file import SamplesFile
 from hpo.trainer.report.excerpts import excerpts
 from tests.support.episodes import play
@@ -86,12 +86,13 @@ def test_a_run_has_curves_times_and_episodes_whose_text_stays_text(show, folders
         "Entropy",
         "KL",
         "Engine mismatch",
+        "Any metric",
         "Time",
         "Samples",
     ]
     assert re.fullmatch(r"M[\d.,]+M[\d.,]+L[\d.,]+", re.search('class="line" d="(.*?)"', body)[1])
     assert re.search(r'Tokens saved</div><b><span class="muted">1,?500 · </span>75%', body)
-    assert texts(body, 'class="bad"') == ["2 values not finite", "5 values not finite"]
+    assert texts(body, 'class="bad"') == ["2 values not finite", *["5 values not finite"] * 2]
     shares = dict(re.findall(r"</i>([\w ]+) <b>([\d.]+)%", body))
     assert shares == {"generation": "25.0", "actor update": "12.5", "other": "12.5", "saving": "50.0"}
 
@@ -131,3 +132,17 @@ def test_a_group_shows_thumbnails_of_its_pictures(show, vision_folder, tmp_path)
     body = show([tmp_path], thumbnails=2)
     assert texts(body, '<figcaption class="muted"') == ["image 1", "image 2"]
     assert body.count("[image 1]") == 2 and "24 x 16 pixels, 6 tokens" in body
+
+
+def test_seeds_are_one_curve_with_a_range_any_metric_has_a_chart_and_warning_signs_are_named(show, tmp_path):
+    for name, seed, lr, top in [("a", 1, 1, 2), ("b", 2, 1, 4), ("other", 1, 2, 9)]:
+        (folder := tmp_path / name).mkdir()
+        rows = [{"step": n, "my/metric": top * n / 10, "training/equal_group_ratio": lr / 2} for n in range(1, 11)]
+        write_jsonl(folder / "metrics.jsonl", rows)
+        settings = {"trainer": {"seed": seed, "default_local_dir": name}, "a": {"lr": lr}}
+        (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+    body = show(find_runs([tmp_path]), "Any metric=my/metric")
+    chart = body.partition("<h3>Any metric")[2].partition("</figure>")[0]
+    assert (chart.count('class="line"'), chart.count('class="band"')) == (2, 1) and texts(chart, "<b") == ["3", "9"]
+    assert "(2 to 4, 2 seeds) at step 10" in chart
+    assert body.count('class="sign"') == 1 and "other: Most groups give no signal: in 100%" in body

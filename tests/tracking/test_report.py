@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from hpo.cli import main
+from hpo.tracking.report.signs import warning_signs
 from hpo.trainer.learn.learner import Learner
 from tests.support.runs import ACTOR, REPOSITORY, ROLLOUT, write_jsonl
 
@@ -114,3 +115,20 @@ def test_the_command_names_what_is_wrong(runs, capsys, arguments, message):
     with pytest.raises(SystemExit, match="1"):
         main(["report", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "healthy", "sick", "words"),
+    [
+        ("actor/entropy", (1.0, 0.5), (1.0, 0.02), "Entropy has collapsed, from 1 to 0.02"),
+        ("response_length/clip_ratio", (0.3, 0.3), (0.05, 0.4), "40% of the responses reach the length limit"),
+        ("training/equal_group_ratio", (0.9, 0.3), (0.3, 0.9), "in 90% of them"),
+        ("rollout/logprob_diff_mean", (0.01, 0.02), (1e-5, 0.01), "The engine has drifted"),
+    ],
+)
+def test_each_warning_sign_shows_only_when_its_metric_has_gone_wrong(name, healthy, sick, words):
+    def signs(values, steps=20):
+        return warning_signs({n: {name: values[n >= steps / 2], "actor/grad_norm": 1} for n in range(steps)}, {})
+
+    (sign,) = signs(sick)
+    assert words in sign and not signs(healthy) and not signs(sick, steps=4) and not signs((None, "text"))

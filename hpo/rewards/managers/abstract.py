@@ -33,6 +33,13 @@ class AbstractRewardManager(ABC):
         `reward_errors` (for each row, None or why it failed).
         """
 
+    def _extract_reward_from_rm_scores(self, data: DataProto, return_dict: bool = False) -> Any:
+        """Return the rewards that an agent or a reward model has given already, or None. The name is verl's."""
+        if "rm_scores" not in data.batch:
+            return None
+        scores = data.batch["rm_scores"]
+        return {"reward_tensor": scores, "reward_extra_info": {}} if return_dict else scores
+
     def prepare(self) -> None:  # noqa: B027
         """Load anything slow, such as a model. This is called once at start-up, after the rows have been checked."""
 

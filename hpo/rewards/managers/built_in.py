@@ -41,9 +41,8 @@ class NaiveRewardManager(AbstractRewardManager):
         self.reward_fn_key = reward_fn_key
 
     def __call__(self, data: DataProto, return_dict: bool = False) -> Any:
-        if "rm_scores" in data.batch:
-            scores = data.batch["rm_scores"]
-            return {"reward_tensor": scores, "reward_extra_info": {}} if return_dict else scores
+        if (given := self._extract_reward_from_rm_scores(data, return_dict)) is not None:
+            return given
         results, lengths = [_read_result(result) for result in self.score_rows(data)], self.response_lengths(data)
         rewards = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
         for row, (score, _, _) in enumerate(results):

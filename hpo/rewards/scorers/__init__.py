@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from hpo.errors import DataError
-from hpo.rewards.scorers import boxed, dapo, geometry, numbers, programs, symbolic
+from hpo.rewards.scorers import boxed, dapo, exact_match, geometry, numbers, programs, symbolic
 from hpo.sandbox import Sandbox
 
 Scorer = Callable[[str, Any], Any]
@@ -22,7 +22,11 @@ _BY_NAME: dict[str, Scorer] = {
     "hpo/addition": numbers.last_number_score,
     "hpo/dots": numbers.last_number_score,
 }
-_BY_PREFIX: dict[str, Scorer] = {"aime": dapo.score, "numina_": symbolic.score}
+_BY_PREFIX: dict[str, Scorer] = {
+    "aime": dapo.score,
+    "numina_": symbolic.score,
+    exact_match.SOURCE_PREFIX: exact_match.score,
+}
 
 
 def scorer_for(data_source: str, sandbox: Sandbox | None = None) -> Scorer:
@@ -45,7 +49,7 @@ def scorer_for(data_source: str, sandbox: Sandbox | None = None) -> Scorer:
 def default_compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, sandbox: Sandbox | None = None
 ) -> Any:
-    if data_source in programs.DATA_SOURCES:
+    if data_source in programs.DATA_SOURCES or data_source.startswith(exact_match.SOURCE_PREFIX):
         return scorer_for(data_source, sandbox)(solution_str, ground_truth)
     if isinstance(ground_truth, float) and ground_truth.is_integer():
         ground_truth = int(ground_truth)  # pandas stores 12 as 12.0 if its column holds a single fraction.

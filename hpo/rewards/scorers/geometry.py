@@ -6,7 +6,14 @@ _FOR_FORMAT = 0.1
 
 
 def score(solution: str, truth: str) -> float:
+    return (1 - _FOR_FORMAT) * accuracy(solution, truth) + _FOR_FORMAT * format_reward(solution)
+
+
+def accuracy(solution: str, truth: str) -> float:
     answer = boxed.last_boxed(solution)
-    is_right = answer is not None and (boxed.score(solution, truth) or symbolic.score(f"\\boxed{{{answer}}}", truth))
+    return 0.0 if answer is None else boxed.score(solution, truth) or symbolic.score(f"\\boxed{{{answer}}}", truth)
+
+
+def format_reward(solution: str) -> float:
     after_box = solution.partition("</think>")[2].partition("\\boxed{")[2]
-    return (1 - _FOR_FORMAT) * is_right + _FOR_FORMAT * (solution.startswith("<think>") and "}" in after_box)
+    return float(solution.startswith("<think>") and "}" in after_box)

@@ -17,8 +17,12 @@ def canonical(answer: str) -> str:
 
 def gsm8k_score(solution: str, truth: str) -> float:
     """Return 1 if the last `#### number` in the final 300 characters, without its commas, equals the truth."""
+    return float((answer := marked_number(solution)) is not None and canonical(answer) == canonical(truth))
+
+
+def marked_number(solution: str) -> str | None:
     found = _MARKED_NUMBER.findall(solution[-300:])
-    return float(bool(found) and canonical(found[-1].replace(",", "")) == canonical(truth))
+    return found[-1].replace(",", "") if found else None
 
 
 def last_number_score(solution: str, truth: str) -> float:

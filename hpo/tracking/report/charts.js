@@ -72,32 +72,53 @@ function curve(series, color, x, y) {
   return el("g", { style: { color } }, lines, dots, gaps.length > 0 && el("path", { class: "gaps", d: gaps.join("") }));
 }
 
-// Each run's value at its step that is nearest by `distance`.
-function readings(runs, name, distance) {
-  return runs.map((run) => {
-    if (!seriesOf(run, name).length) return null;
-    const [step, value] = seriesOf(run, name).reduce((a, b) => (distance(a[0]) <= distance(b[0]) ? a : b));
-    return span("reading", swatch(run.colour), el("b", {}, number(value, 4)), ` at step ${step}`);
+// For each step: [step, the mean, least and greatest of the seeds' values, and how many seeds have one].
+function overSeeds(runs, name) {
+  if (runs.length === 1) return seriesOf(runs[0], name);
+  const steps = new Map();
+  for (const [step, value] of runs.flatMap((run) => seriesOf(run, name))) {
+    steps.set(step, [...(steps.get(step) ?? []), ...(value === null ? [] : [value])]);
+  }
+  const summarise = (all) => (all.length ? [sum(all.map((v) => v / all.length)), ...extent(all), all.length] : [null]);
+  return [...steps].sort(([a], [b]) => a - b).map(([step, values]) => [step, ...summarise(values)]);
+}
+
+function band(series, color, x, y) {
+  const points = series.filter((point) => point[4]);
+  const lower = points.map(([step, , low]) => `${x(step)},${y(low)}`);
+  const upper = points.map(([step, , , high]) => `${x(step)},${y(high)}`).reverse();
+  return points.length > 0 && el("path", { class: "band", style: { color }, d: `M${[...lower, ...upper].join("L")}Z` });
+}
+
+// Each line's value at its step that is nearest by `distance`.
+function readings(lines, distance) {
+  return lines.map(({ series, colour }) => {
+    if (!series.length) return null;
+    const [step, value, low, high, seeds] = series.reduce((a, b) => (distance(a[0]) <= distance(b[0]) ? a : b));
+    const range = seeds > 0 && ` (${number(low)} to ${number(high)}, ${count(seeds, "seed")})`;
+    return span("reading", swatch(colour), el("b", {}, number(value, 4)), range, ` at step ${step}`);
   });
 }
 
-function chart(title, names, runs) {
+// An experiment is a list of runs that differ only in their seeds.
+function chart(title, names, experiments, width = 380) {
   const card = (...children) => el("figure", { class: "card" }, children);
   const heading = el("h3", {}, title);
   if (!names.length) return card(el("figcaption", {}, heading), div("empty", "Not logged"));
   const name = chosen(title, names);
-  const points = runs.flatMap((run) => seriesOf(run, name));
+  const points = experiments.flat().flatMap((run) => seriesOf(run, name));
   const values = finite(points).map(([, value]) => value);
-  const latest = () => readings(runs, name, (step) => -step);
+  const lines = experiments.map((runs) => ({ series: overSeeds(runs, name), colour: runs[0].colour }));
+  const latest = () => readings(lines, (step) => -step);
   const legend = div("legend", latest());
   let place;
-  const svg = plot(380, 140, extent(points.map(([step]) => step)), extent(values.length ? values : [0]), (x, y) => {
+  const svg = plot(width, 140, extent(points.map(([step]) => step)), extent(values.length ? values : [0]), (x, y) => {
     place = x;
-    return runs.map((run) => curve(seriesOf(run, name), run.colour, x, y));
+    return lines.map(({ series, colour }) => [band(series, colour, x, y), curve(series, colour, x, y)]);
   });
   svg.onpointermove = (event) => {
     const pointer = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-    fill(legend, readings(runs, name, (step) => Math.abs(place(step) - pointer.x)));
+    fill(legend, readings(lines, (step) => Math.abs(place(step) - pointer.x)));
   };
   svg.onpointerleave = () => fill(legend, latest());
   const gaps = points.length - values.length;

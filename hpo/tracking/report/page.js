@@ -1,8 +1,15 @@
 // The page's sections.
 
-const { charts, runs, written } = JSON.parse(document.getElementById("data").textContent);
+const { charts, runs, seeds, written } = JSON.parse(document.getElementById("data").textContent);
+const ANY_METRIC = "Any metric";
 const compares = runs.length > 1;
-runs.forEach((run, index) => (run.colour = COLOURS[index % COLOURS.length]));
+// The seeds of an experiment share a colour, and the curves show them as one.
+const experiments = runs.flatMap((run, index) => {
+  const group = seeds.find((numbers) => numbers.includes(index)) ?? [index];
+  return group[0] === index ? [group.map((number) => runs[number])] : [];
+});
+experiments.forEach((own, index) => own.forEach((run) => (run.colour = COLOURS[index % COLOURS.length])));
+const allMetrics = [...new Set(runs.flatMap((run) => Object.keys(run.series)))].sort();
 
 const section = (id, ...children) => fill(document.getElementById(id), children);
 const runName = (run) => [compares && swatch(run.colour), run.name];
@@ -53,14 +60,21 @@ function showConfig() {
   section("config", keys.length > 0 && all, div("muted", `Written by hpo on ${written}`));
 }
 
+function showSigns() {
+  const items = runs.flatMap((run) => run.signs.map((sign) => div("sign", compares && [runName(run), ": "], sign)));
+  section("signs", items.length > 0 && div("card", el("h3", {}, "Warning signs"), items));
+}
+
 let drawnMetrics; // Long curves are slow to draw, so moving among the samples leaves them alone.
 
 function showChoices() {
   const focused = document.activeElement.id;
-  const metrics = Object.entries(charts).map(([title, names]) => chosen(title, names)).join();
+  const menus = Object.entries({ ...charts, [ANY_METRIC]: allMetrics });
+  const metrics = menus.map(([title, names]) => chosen(title, names)).join();
   if (metrics !== drawnMetrics) {
     section("summary", runs.map(summary));
-    section("curves", Object.entries(charts).map(([title, names]) => chart(title, names, runs)));
+    section("curves", Object.entries(charts).map(([title, names]) => chart(title, names, experiments)));
+    section("any", allMetrics.length > 0 && chart(ANY_METRIC, allMetrics, experiments, 1200));
     drawnMetrics = metrics;
   }
   section("samples", sampleBrowser(runs));
@@ -69,6 +83,7 @@ function showChoices() {
 
 document.title = `${runs.map((run) => run.name).join(" vs ")} · hpo`;
 section("time", runs.map((run) => timeChart(run, compares ? ["Time of ", run.name] : "Time")));
+showSigns();
 showConfig();
 showChoices();
 addEventListener("hashchange", showChoices);

@@ -1,6 +1,7 @@
 """What the page shows of each run directory."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ import yaml
 
 from hpo.config.keys import leaves
 from hpo.config.saving import tree_without_secrets
+from hpo.config.schema import OUTPUT_FOLDERS
 from hpo.errors import HpoError
 from hpo.tracking.metrics_file import MetricsFile
+from hpo.tracking.report.signs import warning_signs
 from hpo.tracking.samples_file import SamplesFile
 from hpo.tracking.terminal import warn
 
@@ -27,11 +30,17 @@ _CHARTS = {
     "KL": ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl", "rollout_corr/kl"),
     "Engine mismatch": ("rollout/logprob_diff_mean", "rollout/logprob_diff_max", "rollout/staleness_*"),
 }
+_MOST_POINTS = 500
+_SEEDS = ("trainer.seed", "data.seed")
+_NAMES_AND_PLACES = tuple(
+    f"trainer.{name}"
+    for name in ("experiment_name", "default_local_dir", "resume_mode", "resume_from_path", *OUTPUT_FOLDERS)
+)
 
 
 def find_runs(names: Sequence[Path]) -> list[Path]:
     """Return the run directories that a user named, without duplicates. Raise for a folder that holds no run."""
-    for folder in (folders := [name.expanduser() for name in names]):
+    for folder in (folders := [folder for name in names for folder in _runs_in(name.expanduser())]):
         if not folder.is_dir():
             raise HpoError(f"{folder} is not a folder. Name a run directory (trainer.default_local_dir).")
         if not (file := MetricsFile(folder)).path.exists():
@@ -41,6 +50,12 @@ def find_runs(names: Sequence[Path]) -> list[Path]:
         if not file.steps:
             raise HpoError(f"{file.path} holds no step.")
     return list(dict.fromkeys(folder.resolve() for folder in folders))
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """Return the runs of a folder that holds several, as a sweep's does, or else the folder itself."""
+    inside = sorted(file.parent for file in folder.glob("*/metrics.jsonl"))
+    return inside if len(inside) > 1 and not (folder / "metrics.jsonl").exists() else [folder]
 
 
 def read_runs(folders: Sequence[Path]) -> dict[str, Any]:
@@ -56,21 +71,36 @@ def read_runs(folders: Sequence[Path]) -> dict[str, Any]:
     charts = {title: own for title, own in charts.items() if own or (title != "Loss" and not charts["Loss"])}
     shown = {name for chart in charts.values() for name in chart}
     shown |= {name for name in names if name.startswith(("timing_s/", "perf/tokens_"))}
+    configs = [_config(folder / "config.yaml") for folder in folders]
     runs = [
         {
             "name": str(folder.relative_to(above)),
             "last_step": max(table, default=0),
-            "series": {name: _series(table, name) for name in sorted(shown)},
-            "config": _config(folder / "config.yaml"),
+            "series": {name: _series(table, name, whole=name in shown) for name in names if name != "step"},
+            "config": config,
             "samples": SamplesFile(folder).read(),
+            "signs": warning_signs(table, config),
         }
-        for folder, table in zip(folders, tables, strict=True)
+        for folder, table, config in zip(folders, tables, configs, strict=True)
     ]
-    return {"charts": charts, "runs": runs}
+    return {"charts": charts, "runs": runs, "seeds": _seed_groups(configs)}
 
 
-def _series(table: dict[int, dict[str, Any]], name: str) -> list[tuple[int, float | None]]:
-    return [(step, _rounded(table[step][name])) for step in sorted(table) if name in table[step]]
+def _seed_groups(configs: Sequence[dict[str, str]]) -> list[list[int]]:
+    """Return the numbers of the runs that are one experiment under different seeds, for each such experiment."""
+    groups: dict[str, dict[tuple[str | None, ...], int]] = {}
+    for number, config in enumerate(configs):
+        experiment = {key: value for key, value in config.items() if key not in (*_SEEDS, *_NAMES_AND_PLACES)}
+        groups.setdefault(json.dumps(experiment, sort_keys=True), {}).setdefault(tuple(map(config.get, _SEEDS)), number)
+    return [list(by_seed.values()) for by_seed in groups.values() if len(by_seed) > 1]
+
+
+def _series(table: dict[int, dict[str, Any]], name: str, whole: bool) -> list[tuple[int, float | None]]:
+    """Unless `whole`, a long series keeps evenly spaced steps and the last, so that the page stays small."""
+    steps = [step for step in sorted(table) if name in table[step]]
+    if not whole and len(steps) > _MOST_POINTS:
+        steps = [*steps[: -1 : math.ceil(len(steps) / _MOST_POINTS)], steps[-1]]
+    return [(step, _rounded(table[step][name])) for step in steps]
 
 
 def _rounded(value: Any) -> float | None:

@@ -1,0 +1,18 @@
+"""Symbolic equivalence, by math-verify."""
+
+import warnings
+from typing import Any
+
+from hpo.rewards.functions import NoVerdictWarning
+from hpo.rewards.scorers import symbolic
+
+
+def compute_score(model_output: str, ground_truth: Any, timeout_score: float | None = None) -> float:
+    """A timeout is a failed reward, unless `timeout_score` gives it a score."""
+    if timeout_score is None:
+        return symbolic.score(model_output, str(ground_truth))
+    with warnings.catch_warnings(action="error", category=NoVerdictWarning):
+        try:
+            return symbolic.score(model_output, str(ground_truth))
+        except NoVerdictWarning:
+            return timeout_score
