@@ -1,5 +1,6 @@
 """The examples and the manual's commands, run as they are written but on the tiny model."""
 
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 
+import hpo
 from hpo import cli
 from hpo.config.key_reference import manual_page
 from hpo.families import feature_table
@@ -113,10 +115,7 @@ def test_the_manuals_training_commands(arguments, small, tmp_path, model_folder,
     # The tiny model has a token for each byte.
     main([*arguments, *small, "data.max_prompt_length=1024", "data.max_response_length=32", "data.val_max_samples=2"])
     last = read_jsonl(tmp_path / "metrics.jsonl")[-1]
-    if "trainer.val_only=true" in arguments:
-        assert last["step"] == 0 and "val-core/hpo/addition/reward/pass@8" in last
-    else:
-        assert last["training/global_step"] == 1
+    assert last["training/global_step"] == 1
 
 
 def test_the_manuals_other_commands(job, monkeypatch):
@@ -124,15 +123,16 @@ def test_the_manuals_other_commands(job, monkeypatch):
     commands = [
         shlex.split(rest, comments=True)
         for page in PAGES
-        for rest in re.findall("^hpo ((?:export|report) .*)", page.read_text(), re.M)
+        for rest in re.findall("^hpo ((?:eval|export|report) .*)", page.read_text(), re.M)
     ]
     for name in {
         word.partition("/global_step")[0] for words in commands for word in words if word.startswith("checkpoints/")
     }:
-        job.run("trainer.save_freq=5", "trainer.total_training_steps=5", name=name)
+        job.run("trainer.save_freq=5", "trainer.total_training_steps=5", f"data.val_files={job.data}", name=name)
     for command in commands:
         cli.main(command)
-    assert {command[0] for command in commands} == {"export", "report"}
+    assert {command[0] for command in commands} == {"eval", "export", "report"}
+    assert "val-core/toy/reward/pass@8" in job.metrics("checkpoints/hpo/quickstart/eval/global_step_5")[0]
     assert (job.folder / "my-model/config.json").is_file()
 
 
@@ -158,6 +158,22 @@ def test_the_manuals_sft_and_rejection_sampling(tmp_path, model_folder, monkeypa
             arguments += [f"model.path={model_folder()}", f"trainer.experiment_name=run{number}"]
         cli.main([command, *arguments])
     assert [len(read_jsonl(tmp_path / f"checkpoints/hpo/run{number}/metrics.jsonl")) for number in (0, 2)] == [4, 4]
+
+
+def test_the_manuals_script_and_curriculum(small, tmp_path, monkeypatch):
+    script, sampler = (
+        re.search(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text())[1]
+        for page in ("running.md", "data.md")
+    )
+    (path := tmp_path / "sampler.py").write_text(sampler)
+    small += [f"data.sampler.class_path={path}", "data.sampler.class_name=Disputed", "trainer.save_freq=1"]
+    train = hpo.train
+    monkeypatch.setitem(vars(hpo), "train", lambda *overrides, **more: train(*overrides, small, **more))
+    exec(script, {"__name__": "__main__"})
+    weights = json.loads((tmp_path / "global_step_1/trainer.json").read_text())["collector"]["sampler"]["own"][
+        "weights"
+    ]
+    assert read_jsonl(tmp_path / "metrics.jsonl")[0]["critic/score/mean"] < 0 and min(weights) < 1
 
 
 def test_the_manuals_links_lead_somewhere():
