@@ -205,6 +205,10 @@ class _Alias(ModuleType):
         else:
             setattr(self._target(), name, value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Importing `package.name` hides the package's function of that name, so the module stands in for it."""
+        return getattr(self, self.__name__.rpartition(".")[2])(*args, **kwargs)
+
     def __delattr__(self, name: str) -> None:
         delattr(self._target(), name)
 

@@ -9,7 +9,8 @@ from hpo.agents.tool_agent import ToolAgent
 from hpo.agents.trajectory import Row, Trajectory, Turn
 from hpo.data.dataset import Prompt
 from hpo.engines.engine import Generation, SamplingParams, StopReason
-from hpo.tools import ToolError, function_tool
+from hpo.tools import ToolError
+from hpo.tools.functions import function_tool
 
 __all__ = [
     "Agent",

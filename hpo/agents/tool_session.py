@@ -1,7 +1,6 @@
 """Answering the tool calls of one episode."""
 
 import asyncio
-import inspect
 import json
 import logging
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from hpo.config.schema import Config
 from hpo.data.image_cells import is_pil_image
 from hpo.data.rendering import PromptRenderer
 from hpo.errors import ConfigError
+from hpo.plugins.parameters import takes
 from hpo.syntax import ToolCall
 from hpo.tools import ToolError, ToolResponse
 from hpo.tools.calls import shorten
@@ -98,8 +98,8 @@ class ToolSession:
     async def _create(self, name: str) -> str:
         tool, kwargs = self._tools[name], self._kwargs(name, "create")
         # Depending on the version of verl that a tool was written for, it takes these unpacked or as `create_kwargs`.
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(tool.create).parameters.values())
-        made = await self._episode.call(tool.create, **kwargs, **{"create_kwargs": kwargs} if takes_any else {})
+        as_one = {"create_kwargs": kwargs} if takes(tool.create, "create_kwargs") else {}
+        made = await self._episode.call(tool.create, **kwargs, **as_one)
         instance = made if isinstance(made, str) else made[0]
         self._opened.push_async_callback(self._episode.call, tool.release, instance, **self._kwargs(name, "release"))
         return instance

@@ -21,9 +21,18 @@ class RLHFDataset(Dataset[dict[str, Any]]):
     ) -> None:
         self.data_files = [data_files] if isinstance(data_files, str) else list(data_files)
         self.tokenizer, self.processor, self.config, self.max_samples = tokenizer, processor, config, max_samples
-        self.prompt_key, self.image_key = config.prompt_key, config.image_key
-        self.max_prompt_length, self.truncation = config.max_prompt_length, config.truncation
+        self.video_key, self.audio_key, self.need_tools_kwargs = "videos", "audios", False
+        self._download()
         self._read_files_and_tokenize()
+
+    def __getattr__(self, name: str) -> Any:
+        """verl copies the `data` keys, such as `prompt_key`, to attributes."""
+        if name.startswith("_") or name not in vars(self).get("config", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self.config[name]
+
+    def _download(self) -> None:
+        """A subclass may fetch its files here."""
 
     def _read_files_and_tokenize(self) -> None:
         datasets, columns = import_extra("datasets", "hub", "RLHFDataset"), columns_of(self.config)
@@ -46,7 +55,9 @@ class RLHFDataset(Dataset[dict[str, Any]]):
         # Older subclasses of verl's take no key, and newer ones need it.
         takes_key = "key" in inspect.signature(self._build_messages).parameters
         messages = self._build_messages(row, *[self.prompt_key] * takes_key)
-        return row | {"raw_prompt": messages, "extra_info": row.get("extra_info") or {}}
+        info = row.get("extra_info") or {}
+        from_info = {name: info.get(name) or {} for name in ("tools_kwargs", "interaction_kwargs")}
+        return {"index": info.get("index", 0), **from_info, **row, "raw_prompt": messages, "extra_info": info}
 
 
 class AbstractSampler(Sampler[int]):

@@ -32,7 +32,7 @@ def unfold_batch_dim(data: DataProto, batch_dims: int = 2) -> DataProto:
 
 
 def _reshaped(data: DataProto, new_shape: Callable[[tuple[int, ...]], tuple[int, ...]]) -> DataProto:
-    parts = ({} if data.batch is None else data.batch, data.non_tensor_batch)
+    parts: tuple[Any, Any] = ({} if data.batch is None else data.batch, data.non_tensor_batch)
     tensors, others = ({key: each.reshape(new_shape(each.shape)) for key, each in part.items()} for part in parts)
     return DataProto.from_dict(tensors, others, data.meta_info)
 

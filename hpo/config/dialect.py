@@ -1,10 +1,10 @@
 """How one command spells its keys."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from hpo.config import verl_aliases
-from hpo.config.keys import walk
+from hpo.config.keys import value_at, walk
 from hpo.config.schema import Config
 
 BASE_CONFIG = "ppo_trainer"
@@ -20,6 +20,12 @@ class Dialect:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         return {name: value for name, value, _ in walk(self.schema())}
+
+    def takes_null(self, name: str) -> bool:
+        """Return whether a key of the schema may be null. For a list or a dictionary, that is an empty one."""
+        group, _, leaf = name.rpartition(".")
+        kind = get_type_hints(type(value_at(self.schema(), group)) if group else self.schema)[leaf]
+        return kind is Any or type(None) in get_args(kind) or isinstance(self.defaults[name], list | dict)
 
     def canonical(self, name: str) -> str:
         """Return the schema's name for a key as a user may type it."""

@@ -106,6 +106,8 @@ def _rewrite(overrides: Sequence[str], dialect: Dialect) -> tuple[list[str], set
         if override.is_delete():
             rewritten.append(text.replace(spelt, name, 1))
             continue
+        if spelt != name and override.value() is None and name in dialect.defaults and not dialect.takes_null(name):
+            continue  # In verl, null marks a spelling that is not in use.
         earlier_spelling, earlier_value = given.get(name, (spelt, None))
         if earlier_spelling != spelt and earlier_value != override.value():
             raise ConfigError(f"{earlier_spelling} and {spelt} are one key, and were given different values.")
@@ -130,15 +132,20 @@ def _canonical_values(tree: dict[str, Any], overridden: set[str], dialect: Diale
     """Return the values by canonical name. A YAML file's alias beats the default, and the command line beats both."""
     leaves, defaults = dict(_leaves(tree, dialect)), dialect.defaults
     values = {name: value for name, value in leaves.items() if name in defaults}
-    others = {}
-    # verl's files leave null the spellings that are not in use, so a null undoes neither another nor a default.
-    for spelt in sorted(leaves.keys() - values.keys(), key=lambda spelt: (leaves[spelt] is not None, spelt)):
+    others, aliases = {}, sorted(leaves.keys() - values.keys())
+    # verl's files leave null the spellings that are not in use, among which are the keys under reward_model.
+    for name in [name for name, value in values.items() if value is None and is_under(name, "reward_model")]:
+        if name not in overridden and not dialect.takes_null(name):
+            del values[name]
+    for spelt in aliases:
         name, value = dialect.canonical(spelt), leaves[spelt]
         if name not in defaults:
             others[name] = value
         elif isinstance(defaults[name], dict) and isinstance(value, dict):
             values[name] = value | (values.get(name) or {})
-        elif name not in overridden and (value is not None or defaults[name] is None):
+        elif value is None and (values.get(name, defaults[name]) != defaults[name] or not dialect.takes_null(name)):
+            continue
+        elif name not in overridden:
             values[name] = value
     values = {name: verl_aliases.canonical_value(name, value) for name, value in values.items()}
     _place_others(others, values, dialect)
@@ -149,6 +156,8 @@ def _place_others(others: dict[str, Any], values: dict[str, Any], dialect: Diale
     """Add to `values` the keys that the schema lacks, if they are a plug-in's or do nothing. Raise for the rest."""
     problems = []
     for name, value in others.items():
+        if name in verl_aliases.OPTIONAL_GROUPS and not value:
+            continue
         if refusal := verl_aliases.refusal(name):
             problems += [] if value in refusal.harmless else [f"{name} is not supported: {refusal.reason}."]
         elif verl_aliases.why_unused(name):
@@ -185,8 +194,6 @@ def _apply_schema(values: dict[str, Any], dialect: Dialect) -> Config:
         try:
             OmegaConf.update(typed, name, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            if value is None and is_under(name, "reward_model"):  # verl has moved these keys, and leaves them null.
-                continue
             raise ConfigError(f"{name}={value!r} has the wrong type: {str(error).splitlines()[0]}") from None
     config: Any = OmegaConf.to_object(typed)
     return config

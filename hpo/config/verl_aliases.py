@@ -168,6 +168,7 @@ REFUSED = (
     ),
     Refusal("to see the samples, set trainer.rollout_data_dir", (f"{_ROLLOUT}.trace",)),
 )
+OPTIONAL_GROUPS = ("data.custom_cls", "data.sampler", *_each(_MANAGER, "module"))  # Each may be null as a whole.
 # verl's keys that change nothing here, by the reason. A key covers those under it, but for any that is refused.
 UNUSED = {
     "trainer.seed seeds everything": (*_each((*_FSDP, _ROLLOUT), "seed"), *_each(_TRAINED, "data_loader_seed")),

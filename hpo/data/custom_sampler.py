@@ -4,7 +4,6 @@ import json
 import logging
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from hpo.config.schema import DataConfig
@@ -42,8 +41,11 @@ class CustomSampler(PromptSampler):
 
     def draw(self) -> Draw | None:
         while self._epoch < self._epochs:
+            # The class may use the global generators, whose state here must be the same after a resume.
+            seed_global_generators(self._seed, "order", self._epoch, self._offset)
             with as_config_error(f"Drawing from {self._name}"):
-                index = next(self._indices or self._start(), _END)
+                self._indices = iter(self._own) if self._indices is None else self._indices
+                index = next(self._indices, _END)
                 row = None if index is _END else operator.index(index)  # type: ignore[arg-type]
             if row is None:
                 self._enter(self._epoch + 1, 0)
@@ -54,12 +56,6 @@ class CustomSampler(PromptSampler):
                 return Draw(self._drawn - 1, self._epoch, row)
         return None
 
-    def _start(self) -> Iterator[Any]:
-        """Begin or resume an epoch. A class without a state gives the same order again, and so is wound forward."""
-        seed_global_generators(self._seed, "order", self._epoch)
-        self._indices = islice(self._own, 0 if self._has_state else self._offset, None)
-        return self._indices
-
     def update(self, batch: DataProto) -> None:
         with as_config_error(f"Updating {self._name}"):
             self._own.update(batch=batch)
@@ -68,7 +64,12 @@ class CustomSampler(PromptSampler):
         if not self._has_state:
             return super().state_dict()
         with as_config_error(f"Saving the state of {self._name} as JSON"):
-            return super().state_dict() | {"own": json.loads(json.dumps(plain_values(self._own.state_dict())))}
+            own = plain_values(self._own.state_dict())
+            if repr(json.loads(json.dumps(own))) != repr(own):
+                raise ConfigError(
+                    f"The state of {self._name} would change in JSON. Use text for its dictionaries' keys."
+                )
+        return super().state_dict() | {"own": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -77,5 +78,10 @@ class CustomSampler(PromptSampler):
         if self._has_state:
             with as_config_error(f"Loading the state of {self._name}"):
                 self._own.load_state_dict(state["own"])
-        elif self.is_curriculum:
+            return
+        if self.is_curriculum:
             logger.warning(f"Warning: {self._name} has no state_dict, so it starts without what it had learnt.")
+        self._drawn = 0  # A class without a state gives the same rows again, and so can be wound forward.
+        self._enter(0, 0)
+        while self._drawn < state["drawn"] and self.draw():
+            pass

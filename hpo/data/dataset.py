@@ -71,15 +71,13 @@ def load_records(config: DataConfig, training: bool, tokenizer: Any = None) -> l
     return [each for folder, row in rows for each in records_of(row, config, folder, spool)]
 
 
-def stored_records(
-    config: DataConfig, wanted: Sequence[Record], loaded: Sequence[Record], tokenizer: Any = None
-) -> Iterator[Record]:
+def stored_records(config: DataConfig, wanted: Sequence[Record], loaded: Sequence[Record]) -> Iterator[Record]:
     """Read some of the `loaded` training rows again, and yield them as their files have them."""
     kept = set(map(id, wanted))
-    return (row for (_, row), record in zip(_rows(config, True, tokenizer), loaded, strict=True) if id(record) in kept)
+    return (row for (_, row), record in zip(_rows(config, training=True), loaded, strict=True) if id(record) in kept)
 
 
-def _rows(config: DataConfig, training: bool, tokenizer: Any) -> Iterator[tuple[Path, Record]]:
+def _rows(config: DataConfig, training: bool, tokenizer: Any = None) -> Iterator[tuple[Path, Record]]:
     sources, cap = (
         (config.train_files, config.train_max_samples) if training else (config.val_files, config.val_max_samples)
     )

@@ -6,10 +6,11 @@ from typing import Any
 
 from hpo.config.engines import EXTERNAL_ENGINE_NAMES, reports_truncated_log_probs
 from hpo.config.generation_schema import GenerationConfig
-from hpo.config.redaction import redact
+from hpo.config.redaction import redact, redact_text
 from hpo.config.schema import Config
 from hpo.config.sft_schema import SFTConfig
 from hpo.config.validation import unknown_parts
+from hpo.errors import printable
 from hpo.families.adapter import FAMILIES
 from hpo.families.model_config import local_model_config
 from hpo.families.vision import VISIONS
@@ -27,7 +28,7 @@ from hpo.plan.run_plan import RunPlan
 from hpo.plan.sft import describe_sft, describe_sft_step
 from hpo.plan.unused import unused_keys
 from hpo.plan.wording import count, micro_batch_size, run_length
-from hpo.registry import POLICY_LOSSES, REWARD_MANAGERS
+from hpo.registry import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, REWARD_MANAGERS
 
 
 def describe(plan: RunPlan) -> str:
@@ -70,10 +71,8 @@ def _run(config: Config) -> Iterator[str]:
                 f"Advantages by {config.algorithm.adv_estimator}; {actor.policy_loss.loss_mode} loss, "
                 f"{actor.policy_loss.fixed_aggregation or actor.loss_agg_mode}; learning rate {actor.optim.lr:g}."
             )
-            for part, own in (("estimator", config.algorithm.adv_kwargs), ("loss", actor.policy_loss.kwargs)):
-                if own:
-                    yield f"The {part} gets {', '.join(f'{name}={value}' for name, value in redact(own).items())}."
         yield from describe_distillation(config)
+    yield from _own_parameters(config)
     yield from describe_agent(config)
     yield from _rewards(config)
     if isinstance(config, GenerationConfig):
@@ -81,6 +80,18 @@ def _run(config: Config) -> Iterator[str]:
     else:
         saves = f"a checkpoint every {count(trainer.save_freq, 'step')}" if trainer.save_freq > 0 else "no checkpoints"
         yield f"Results go to {trainer.default_local_dir}, with {saves}."
+
+
+def _own_parameters(config: Config) -> Iterator[str]:
+    algorithm, loss, data = config.algorithm, config.actor_rollout_ref.actor.policy_loss, config.data
+    parts = {
+        "The estimator gets": not ADVANTAGE_ESTIMATORS.is_own(algorithm.adv_estimator) and algorithm.adv_kwargs,
+        "The loss gets": not POLICY_LOSSES.is_own(loss.loss_mode) and loss.kwargs,
+        "Your data classes get": bool(data.custom_cls.path or data.sampler.class_path) and data.custom_kwargs,
+    }
+    for opening, own in parts.items():
+        if own:
+            yield printable(f"{opening} {', '.join(f'{name}={value}' for name, value in redact(own).items())}.")
 
 
 def _rewards(config: Config) -> Iterator[str]:
@@ -108,7 +119,8 @@ def _workers(config: Config, layout: Layout) -> Iterator[str]:
     if layout.launcher == "ray" and config.ray_kwargs.runs_verls_environment:
         yield "runtime_env.py_executable is left out, since it builds verl's environment. Workers use this Python."
     elif layout.launcher == "ray" and config.ray_kwargs.py_executable:
-        yield f"Ray starts them with `{config.ray_kwargs.py_executable}`, which must have hpo installed."
+        command = printable(redact_text(str(config.ray_kwargs.py_executable)))
+        yield f"Ray starts them with `{command}`, which must have hpo installed."
     for pool in layout.pools if layout.launcher == "ray" else ():
         placed = [role for role, placement in layout.roles.items() if placement.pool == pool]
         roles = ", ".join([*placed, *["engine"] * (has_engine and pool == layout.engine_pool)])

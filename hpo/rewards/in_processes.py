@@ -26,6 +26,7 @@ from hpo.rewards.pickling import ARGUMENTS, pack, unpack_result
 class FunctionInProcesses(RewardFunction):
     def __init__(self, source: FunctionSource, timeout: float, processes: int) -> None:
         super().__init__(source, timeout)
+        self.concurrency = processes
         self._processes = [_Process(source) for _ in range(processes)]
         # Reuse the most recently used process, so that no more start than the load needs.
         self._idle: LifoQueue[_Process] = LifoQueue()

@@ -81,7 +81,7 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
         "reward_fn_key": config.data.reward_fn_key,
     }
     manager_class = _manager_class(config)
-    if hasattr(manager_class, "run_single"):
+    if hasattr(manager_class, "run_single") and "__call__" not in dir(manager_class):
         with as_config_error(f"Building the {name} reward manager"):
             return PerSampleManager(manager_class, config, tokenizer, function)
     takes, buffer = inspect.signature(manager_class).parameters, config.reward_model.overlong_buffer

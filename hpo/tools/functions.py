@@ -68,7 +68,8 @@ class FunctionTool(BaseTool):
     def reply_and_reward(self, result: Any) -> tuple[Any, float | None]:
         """Read what the function returned. Under `@function_tool`, that may be (reply, reward, metrics)."""
         has_parts = is_marked(self.function) and isinstance(result, tuple) and len(result) in (1, 2, 3)
-        return (*result, None)[:2] if has_parts else (result, None)
+        reply, reward, *_ = (*result, None) if has_parts else (result, None)
+        return reply, reward
 
     @staticmethod
     def as_text(result: Any) -> str:

@@ -10,13 +10,14 @@ from typing import Any
 
 import yaml
 
-from hpo.checkpoint.checkpoints import latest_in
+from hpo.checkpoint.checkpoints import latest_in, read_state
 from hpo.config.command_line import PRESETS, job_parser
 from hpo.config.dialect import BASE_CONFIG, Dialect
 from hpo.config.keys import is_under
 from hpo.config.loading import as_override, load_config, parse_override
 from hpo.config.schema import Config
 from hpo.errors import ConfigError, printable
+from hpo.tracking.metrics_file import MetricsFile
 from hpo.trainer.main_ppo import as_command, run_ppo
 
 logger = logging.getLogger(__name__)
@@ -46,10 +47,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _load(options: argparse.Namespace) -> Config:
     overrides = list(options.overrides)
     has_model = overrides and ("=" not in overrides[0] or Path(overrides[0]).expanduser().exists())
-    of_run, own = _settings_for(overrides.pop(0)) if has_model else ({}, {})
+    model = overrides.pop(0) if has_model else None
     if options.samples is not None:
         overrides.append(f"{_SAMPLING}.n={options.samples}")
-    typed = {Dialect().canonical(parse_override(text).key_or_group) for text in overrides}
+    typed = {Dialect().canonical(each.key_or_group): each.value() for each in map(parse_override, overrides)}
+    of_run, own = _settings_for(_latest_model(model), typed.get(f"{_MODEL}.path")) if model else ({}, {})
+    if "data.val_files" in typed:
+        of_run.pop("data.val_max_samples", None)
     # These go over a named config too, since that may set the model and the run directory for training.
     own |= {"trainer.val_only": True}
     first = [f"{key}={as_override(value)}" for key, value in own.items() if key not in typed]
@@ -64,19 +68,31 @@ def _load(options: argparse.Namespace) -> Config:
     return config
 
 
-def _settings_for(model: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the settings of the run that the model is from, and then those that choose it and its results' folder."""
-    path = Path(model).expanduser()
-    if (path / "config.yaml").is_file() and not (path / "config.json").is_file():
-        latest = latest_in(path)
-        if not (latest or (path / "final").is_dir()):
-            raise ConfigError(f"The run in {model} has no checkpoint and no final/ to score.")
-        path = latest or path / "final"
+def _latest_model(name: str) -> Path:
+    """Return a run directory's most trained model, and any other path as it is."""
+    path = Path(name).expanduser()
+    if not (path / "config.yaml").is_file() or (path / "config.json").is_file():
+        return path
+    latest, final = latest_in(path), path / "final"
+    if latest is None and not final.is_dir():
+        raise ConfigError(f"The run in {name} has no checkpoint and no final/ to score.")
+    if latest is None or not (final.is_dir() and latest.is_dir()):
+        return latest or final
+    went_on = max(MetricsFile(path).steps, default=0) > read_state(latest, "score").step
+    return final if went_on and final.stat().st_mtime >= latest.stat().st_mtime else latest
+
+
+def _settings_for(path: Path, other_model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings of the run that the model is from, and then those that choose it and its results' folder.
+
+    `other_model` is scored in its place, under the same settings.
+    """
     run = path.resolve().parent if path.is_dir() and (path.resolve().parent / "config.yaml").is_file() else None
-    is_checkpoint = (path / "trainer.json").is_file()
+    is_checkpoint = (path / "trainer.json").is_file() and not other_model
     of_run = _settings_of_run(run / "config.yaml", is_checkpoint) if run else {}
-    name = re.sub(r"[^\w.-]+", "-", "/".join(path.parts[-2:])).strip("-.")
-    own = {"trainer.default_local_dir": str(run / "eval" / path.resolve().name if run else Path("evaluations", name))}
+    name = re.sub(r"[^\w.-]+", "-", "/".join(Path(str(other_model or path)).parts[-2:])).strip("-.")
+    folder = run / "eval" / (name if other_model else path.resolve().name) if run else Path("evaluations", name)
+    own = {"trainer.default_local_dir": str(folder)}
     if is_checkpoint:
         return of_run, own | {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(path)}
     return of_run, own | {"trainer.resume_mode": "disable", f"{_MODEL}.path": str(path)}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,9 +13,12 @@ from hpo.checkpoint.resuming import find_resume
 from hpo.collect.prompt_loader import PromptLoader
 from hpo.collect.rollout import Rollout
 from hpo.config.generation_schema import GenerationConfig
+from hpo.config.schema import DatasetClassConfig
 from hpo.data.chats import FINISHED, SCORES
 from hpo.data.dataset import PromptDataset, stored_records
+from hpo.data.dataset_class import records_of_class
 from hpo.data.tables import check_writable, write_table
+from hpo.plugins import memory
 from hpo.rewards.failures import settle_failures
 from hpo.rewards.setup import prepare_manager
 from hpo.tracking.logger import Metrics
@@ -32,13 +36,14 @@ class GenerationJob(SamplingJob):
     def run(self) -> Metrics:
         path = Path(str(self._config.data.output_path)).expanduser()
         check_writable(path, self._config.data.train_files)
+        self._hold_rows_of_class()
         records = self._records(training=True)
         config, dataset = self._config, self._dataset(records, training=True, kind="Input")
         # A run directory's checkpoint is used only if it is named, since its default is that of any other run.
         is_named = config.trainer.resume_mode == "resume_path"
         resume = find_resume(config, Checkpoints(config.trainer)) if is_named else None
         prepare_manager(self._manager)
-        stored = stored_records(config.data, dataset.records, records, self._tokenizer)
+        stored = stored_records(config.data, dataset.records, records)
         rollout, rows = self._fixed_rollout(resume, self._scorer), list[dict[str, Any]]()
         try:
             with self._launcher.watching():
@@ -53,6 +58,16 @@ class GenerationJob(SamplingJob):
             raise
         write_table(path, rows)
         return _summary(rows, path)
+
+    def _hold_rows_of_class(self) -> None:
+        """Read a `data.custom_cls` only once. The output repeats its rows, and a second instance might have others."""
+        if (data := self._config.data).custom_cls.path:
+            records = records_of_class(data, data.train_files, data.train_max_samples, self._tokenizer)
+            name = f"{memory.PREFIX}{data.custom_cls.name}"
+            self._resources.enter_context(memory.holding({name: [record.fields for record in records]}))
+            self._config = replace(
+                self._config, data=replace(data, custom_cls=DatasetClassConfig(), train_files=[name])
+            )
 
     def _scored_groups(self, dataset: PromptDataset, rollout: Rollout, start: int) -> list[Group]:
         rows = range(len(dataset))[start : start + self._config.data.train_batch_size]

@@ -14,6 +14,7 @@ from hpo.checkpoint.resuming import Resume
 from hpo.checkpoint.run_directory import RunDirectory, open_run_directory
 from hpo.data.custom_sampler import CustomSampler
 from hpo.data.dataset import PromptDataset, has_images, load_records
+from hpo.data.dataset_class import warn_of_unread_keys
 from hpo.data.readers import Record
 from hpo.data.sampler import PromptSampler
 from hpo.errors import ConfigError
@@ -42,6 +43,7 @@ class Job(ABC):
         self._layout, self._passes, self._resources = plan.layout, plan.passes, resources
         self._tokenizer = load_tokenizer(config.actor_rollout_ref.model)
         self._load_vision()
+        warn_of_unread_keys(config.data)
         self._tool_format = config.actor_rollout_ref.rollout.multi_turn.format
         self._make_room: Callable[[], None] = lambda: None  # It suspends the engine, once there is one.
         self.owns_directory = False

@@ -17,7 +17,6 @@ from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import kl_penalty
 from hpo.algorithms.losses import get_policy_loss_fn
 from hpo.algorithms.masked import masked_mean
-from hpo.algorithms.parameters import own_parameters
 from hpo.batch.batch import Batch
 from hpo.checkpoint.background_save import writing
 from hpo.checkpoint.exporting import DESCRIPTION_FOLDER, describe_model, export_model
@@ -32,6 +31,7 @@ from hpo.models.sliced_loading import SlicedLoader
 from hpo.models.token_models import HeadQuery, PolicyModel, Rows
 from hpo.plan.layout import Layout
 from hpo.plan.precision import export_dtype
+from hpo.plugins.parameters import own_parameters
 from hpo.protocol import DataProto
 from hpo.registry import POLICY_LOSSES
 from hpo.single_controller.base.decorator import Dispatch, Execute, register

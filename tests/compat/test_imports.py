@@ -1,6 +1,7 @@
 """verl's names, at verl's paths."""
 
 import importlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hpo.utils.reward_score import search_r1_like_qa_em as search
 from hpo import DataProto, protocol
 from hpo.errors import ConfigError
 from hpo.plugins import import_source
+from hpo.tools.functions import is_marked
 from hpo.trainer.ppo import core_algos
 
 
@@ -128,3 +130,13 @@ def test_the_rest_of_data_proto():
     with pytest.raises(ValueError, match="a"):
         protocol.union_numpy_dict({"a": np.zeros(2)}, {"a": np.ones(2)})
     assert importlib.import_module("hpo.workers.reward_manager.registry").REWARD_MANAGER_REGISTRY["naive"]
+
+
+def test_math_verify_works_off_the_main_thread():
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(math_verify.compute_score, r"\boxed{0.5}", "1/2").result() == 1
+
+
+def test_function_tool_is_a_decorator_even_after_verls_module_of_that_name_is_imported():
+    importlib.import_module("hpo.tools.function_tool")
+    assert is_marked(importlib.import_module("hpo.tools").function_tool(lambda: None))

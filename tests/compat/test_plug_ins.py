@@ -4,10 +4,14 @@ import json
 
 import pytest
 
+from hpo import cli
 from hpo.config import load_config
+from hpo.config.schema import DataConfig, SamplerConfig
+from hpo.data.custom_sampler import CustomSampler
+from hpo.data.readers import Record
 from hpo.errors import ConfigError, DataError, RewardError
 from hpo.trainer.main_ppo import run_ppo
-from tests.support.runs import ACTOR, read_jsonl, without_timing
+from tests.support.runs import ACTOR, read_jsonl
 
 ONE_STEP = "trainer.total_training_steps=1"
 PER_SAMPLE = """
@@ -17,6 +21,7 @@ PER_SAMPLE = """
     class Mine(RewardManagerBase):
         async def run_single(self, data):
             item, settings = data[0], self.config.reward.reward_kwargs
+            assert item.non_tensor_batch["__num_turns__"] == 2
             index = item.non_tensor_batch["extra_info"]["index"]
             if index == settings.get("hangs_at"):
                 await asyncio.sleep(60)
@@ -47,6 +52,7 @@ PARTS = """
 """
 PARITY = "def compute_score(extra_info, **_):\n    return {'score': 1, 'parity': extra_info['index'] % 2}"
 CURRICULUM = """
+    import random
     from hpo.experimental.dataset.sampler import AbstractCurriculumSampler
 
     class Climb(AbstractCurriculumSampler):
@@ -67,13 +73,24 @@ CURRICULUM = """
         def load_state_dict(self, state):
             self.row = state["row"]
 
+    class Lazy(AbstractCurriculumSampler):
+        def __iter__(self):
+            while True:
+                yield random.randrange(6)
+
+        update = load_state_dict = lambda *_, **__: None
+        state_dict = dict
+
+    class ByNumber(Lazy):
+        def state_dict(self):
+            return {3: 0.5}
+
     class Shuffled:
         def __init__(self, data_source, data_config):
-            self.rows = len(data_source)
+            self.draw = random.Random(0)
 
         def __iter__(self):
-            import random
-            return iter(random.sample(range(self.rows), self.rows))
+            return iter(self.draw.sample(range(6), 6))
 """
 DATASETS = """
     import torch
@@ -88,6 +105,13 @@ DATASETS = """
             row = super().__getitem__(item)
             row["raw_prompt"][0]["content"] = self.config.prefix + row["raw_prompt"][0]["content"]
             return row | {"dummy_tensor": torch.zeros(1)}
+
+    class Fickle(list):
+        readings = 0
+
+        def __init__(self, data_files):
+            self.append({"prompt": f"Reading {Fickle.readings}"})
+            Fickle.readings += 1
 
     class OnlyIds:
         def __init__(self, data_files, tokenizer):
@@ -155,17 +179,34 @@ def test_a_part_that_cannot_have_what_was_asked_for_is_refused(job, parts, setti
         run(job, *parts, *settings.replace("REWARD", str(job.folder / "reward.py")).split())
 
 
-@pytest.mark.parametrize("name", ["Climb", "Shuffled"])
-def test_a_sampler_chooses_the_prompts_and_a_resume_goes_on_exactly(job, name):
-    settings = [f"data.sampler.class_path={job.write('samplers.py', CURRICULUM)}", f"data.sampler.class_name={name}"]
+def test_a_curriculum_chooses_the_prompts_and_a_resume_goes_on_exactly(job):
+    settings = [f"data.sampler.class_path={job.write('samplers.py', CURRICULUM)}", "data.sampler.class_name=Climb"]
     settings += [f"custom_reward_function.path={job.write('r.py', PARITY)}", "+data.stride=2", "trainer.save_freq=1"]
-    for folder, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
-        samples = f"trainer.rollout_data_dir={job.folder / folder}"
-        run(job, *settings, samples, f"trainer.total_training_steps={steps}", name=folder)
-    whole, resumed = ([truths(job.folder / folder, step) for step in (1, 2, 3)] for folder in ("whole", "resumed"))
-    assert whole == resumed and without_timing(job.metrics("whole")) == without_timing(job.metrics("resumed"))
-    drawn = [row for step in whole for row in step]
-    assert drawn == [0, 0, 2, 2, 4, 4] if name == "Climb" else sorted(drawn) == [*range(6)] != drawn
+    for steps in (1, 3):
+        run(job, *settings, f"trainer.rollout_data_dir={job.folder}", f"trainer.total_training_steps={steps}")
+    assert [truths(job.folder, step) for step in (1, 2, 3)] == [[0, 0], [2, 2], [4, 4]]
+
+
+@pytest.mark.parametrize("name", ["Lazy", "Shuffled"])
+def test_a_random_sampler_goes_on_with_the_same_rows_from_any_place(job, name):
+    def sampler(name=name):
+        config = DataConfig(train_batch_size=2, sampler=SamplerConfig(str(job.write("s.py", CURRICULUM)), name))
+        return CustomSampler([Record("", {})] * 6, config, epochs=3, seed=0)
+
+    unbroken = sampler()
+    states, draws = zip(*((unbroken.state_dict(), unbroken.draw()) for _ in range(18)), strict=True)
+    assert len({draw.row for draw in draws}) > 3
+    for place in (1, 6, 8):
+        (resumed := sampler()).load_state_dict(json.loads(json.dumps(states[place])))
+        assert tuple(resumed.draw() for _ in draws[place:]) == draws[place:]
+    with pytest.raises(ConfigError, match="would change in JSON"):
+        sampler("ByNumber")
+
+
+def test_generate_reads_a_data_set_class_only_once(job):
+    settings = [f"data.custom_cls.path={job.write('sets.py', DATASETS)}", "data.custom_cls.name=Fickle"]
+    cli.main(["generate", *job.arguments(*settings, f"data.output_path={job.folder}/out.jsonl")])
+    assert [row["prompt"] for row in read_jsonl(job.folder / "out.jsonl")] == ["Reading 0"]
 
 
 def test_a_data_set_class_makes_the_rows(job):

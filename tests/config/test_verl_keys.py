@@ -282,3 +282,11 @@ def test_a_plug_ins_own_keys_may_stand_beside_hpos():
     for wrong in ([*mine, "algorithm.gama=0.9"], ["+algorithm.quantile=0.7"], [*mine, "+data.quantile=1"]):
         with pytest.raises(ConfigError, match="Unknown key"):
             load_config(wrong)
+
+
+def test_a_null_that_says_nothing_is_accepted_and_one_that_cannot_hold_is_refused():
+    nulls = [f"{name}=null" for name in ("data.sampler", "data.custom_cls", "reward_model.reward_loop_class_name")]
+    assert load_config([*nulls, "reward_model.reward_manager=prime"]).reward_model.reward_manager == "prime"
+    assert load_config(["reward.reward_model.model.input_tokenizer=null"]).reward_model.model.input_tokenizer is None
+    with pytest.raises(ConfigError, match="timeout=None has the wrong type"):
+        load_config(["reward_model.timeout=null"])

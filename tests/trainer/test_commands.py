@@ -56,6 +56,16 @@ def test_eval_scores_a_checkpoint_and_an_export_as_their_run_did_and_leaves_its_
     assert job.metrics() == logged
 
 
+def test_eval_takes_neither_a_stale_checkpoint_nor_one_in_place_of_a_named_model(job, model_folder):
+    job.run(ONE_STEP, "trainer.save_freq=1")
+    job.run()
+    validation = [f"data.val_files={job.data}", "data.val_max_samples=1"]
+    cli.main(["eval", str(job.folder / "run"), *validation])
+    cli.main(["eval", str(job.folder / "run/global_step_1"), f"{MODEL}.path={model_folder()}", *validation])
+    folders = [*job.folder.glob("run/eval/*")]
+    assert "final" in {each.name for each in folders} and [job.metrics(each)[0]["step"] for each in folders] == [0, 0]
+
+
 def test_eval_of_a_plain_model_samples_when_it_is_asked_for_several(job, model_folder, monkeypatch):
     monkeypatch.chdir(job.folder)
     cli.main(["eval", str(model_folder()), "-n", "4", *job.base, f"data.val_files={job.data}"])

@@ -6,7 +6,14 @@ from hpo.compat.reward_score.math_reward import last_boxed_only_string, remove_b
 from hpo.rewards.scorers import boxed, dapo
 from hpo.rewards.scorers.numbers import canonical
 
-__all__ = ["compute_score", "last_boxed_only_string", "normalize_final_answer", "remove_boxed", "verify"]
+__all__ = [
+    "compute_score",
+    "is_correct_strict_box",
+    "last_boxed_only_string",
+    "normalize_final_answer",
+    "remove_boxed",
+    "verify",
+]
 
 normalize_final_answer = dapo.normalise
 
@@ -23,3 +30,8 @@ def compute_score(solution_str: str, ground_truth: Any, strict_box_verify: bool 
 def verify(solution_str: str, answer: Any, strict_box_verify: bool = False) -> tuple[bool, str | None]:
     result = compute_score(solution_str, answer, strict_box_verify)
     return result["acc"], result["pred"]
+
+
+def is_correct_strict_box(pred: str, gt: Any) -> tuple[int, str | None]:
+    result = compute_score(pred, gt, strict_box_verify=True)
+    return int(result["score"]), result["pred"]

@@ -11,7 +11,7 @@ def compute_score(solution_str: str, ground_truth: Any) -> float:
     return boxed.score(solution_str, str(ground_truth))
 
 
-def is_equiv(str1: str | None, str2: str | None) -> bool:
+def is_equiv(str1: str | None, str2: str | None, verbose: bool = False) -> bool:
     return str1 == str2 if str1 is None or str2 is None else strip_string(str1) == strip_string(str2)
 
 

@@ -1,4 +1,4 @@
-"""Search-R1's scorers."""
+"""Search-R1's scorers. As in verl, `method` changes nothing."""
 
 from typing import Any
 
@@ -16,14 +16,16 @@ def subem_check(prediction: str, golden_answers: Any) -> int:
     return int(any(normalize_answer(each) in said for each in exact_match.accepted_answers(golden_answers)))
 
 
-def compute_score(solution_str: str, ground_truth: Any, *, format_score: float = 0.0, score: float = 1.0) -> float:
+def compute_score(
+    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
+) -> float:
     if extract_solution(solution_str) is None:
         return 0.0
     return score * share if (share := exact_match.score(solution_str, ground_truth)) else format_score
 
 
 def compute_score_subem(
-    solution_str: str, ground_truth: Any, *, format_score: float = 0.0, score: float = 1.0
+    solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
 ) -> float:
     if (answer := extract_solution(solution_str)) is None:
         return 0.0

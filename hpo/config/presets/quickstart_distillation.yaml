@@ -33,6 +33,6 @@ distillation:
 
 trainer:
   n_gpus_per_node: 1
-  total_training_steps: 12
-  test_freq: 6
+  total_training_steps: 24
+  test_freq: 12
   experiment_name: quickstart_distillation

@@ -1,6 +1,7 @@
 """Running a manager in verl's newer form, whose async `run_single` scores one sample."""
 
 import asyncio
+import inspect
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -9,11 +10,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from hpo.background import BackgroundLoop, in_daemon_thread
 from hpo.config.schema import Config
-from hpo.errors import user_traceback
-from hpo.protocol import DataProto
+from hpo.errors import ConfigError, user_traceback
+from hpo.plugins.parameters import may_read
+from hpo.protocol import DataProto, object_column
 from hpo.rewards.functions import Failure, RewardFunction
+from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.managers.built_in import NaiveRewardManager
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
+
+_OF_A_REWARD_MODEL = ("reward_router_address", "reward_model_tokenizer")  # hpo's has no server to address.
 
 
 class PerSampleManager(NaiveRewardManager):
@@ -22,14 +27,22 @@ class PerSampleManager(NaiveRewardManager):
     def __init__(self, manager_class: Any, config: Config, tokenizer: Any, function: RewardFunction) -> None:
         super().__init__(tokenizer, 0, function, config.data.reward_fn_key)
         self._name, self._timeout = manager_class.__name__, config.reward_model.timeout
-        self._places = asyncio.Semaphore(config.reward_model.max_concurrency)
+        _check(manager_class, config)
+        places = config.reward_model.max_concurrency
+        if config.custom_reward_function.path and isinstance(function, FunctionInProcesses):
+            places = min(places, function.concurrency)  # A wait for a process must not count toward the time limit.
+        self._places = asyncio.Semaphore(places)
+        manager_class._class_initialized = False  # An earlier run in this process may have had other settings.
 
         async def awaitable(*args: Any, **kwargs: Any) -> Any:
             return await in_daemon_thread(lambda: function(*args, **kwargs))
 
         async def build() -> Any:  # On the loop, since such a manager keeps the loop that it was built on.
             as_written = awaitable if isinstance(function, FunctionOnEventLoop) else function
-            return manager_class(config=_as_verl_has_it(config), tokenizer=tokenizer, compute_score=as_written)
+            absent = {name: None for name in _OF_A_REWARD_MODEL if name in inspect.signature(manager_class).parameters}
+            return manager_class(
+                config=_as_verl_has_it(config), tokenizer=tokenizer, compute_score=as_written, **absent
+            )
 
         self._loop = BackgroundLoop("hpo-reward-manager")
         try:
@@ -39,6 +52,10 @@ class PerSampleManager(NaiveRewardManager):
             raise
 
     def score_rows(self, data: DataProto) -> list[Any]:
+        infos = [info or {} for info in data.non_tensor_batch.get("extra_info", [None] * len(data))]
+        # verl's managers copy these two columns into extra_info, where hpo has put the values already.
+        data.non_tensor_batch["__num_turns__"] = object_column(info.get("num_turns", 2) for info in infos)
+        data.non_tensor_batch["reward_scores"] = object_column(info.get("rollout_reward_scores", {}) for info in infos)
         futures = [self._loop.submit(self._score(data[row : row + 1])) for row in range(len(data))]
         return [future.result() for future in futures]
 
@@ -57,6 +74,14 @@ class PerSampleManager(NaiveRewardManager):
 
     def close(self) -> None:
         self._loop.close()
+
+
+def _check(manager_class: Any, config: Config) -> None:
+    name = manager_class.__name__
+    if hasattr(manager_class, "assemble_rm_scores"):
+        raise ConfigError(f"hpo would not call {name}.assemble_rm_scores. For a reward a token, write a batch manager.")
+    if config.reward_model.overlong_buffer.enable and not may_read(manager_class, "overlong_buffer_cfg"):
+        raise ConfigError(f"The {name} manager has no overlong buffer. Set reward_model.reward_manager=dapo.")
 
 
 def _as_verl_has_it(config: Config) -> DictConfig:

@@ -3,17 +3,24 @@
 Its patterns are not linear in the response, so it gives up on reading or comparing one after 5 seconds.
 """
 
+import atexit
 import importlib.util
 import logging
+import os
+import threading
 import warnings
 from contextlib import suppress
+from functools import cache
 from itertools import product
 from typing import Any
 
 from hpo.errors import ConfigError, import_extra, missing_extra
-from hpo.rewards.functions import NoVerdictWarning
+from hpo.rewards.functions import FunctionSource, NoVerdictWarning
+from hpo.rewards.in_processes import FunctionInProcesses
 
 _EXTRA = ("math_verify", "math", "Comparing answers symbolically")
+_PROCESS_SECONDS = 60
+_STARTING = threading.Lock()
 
 
 def _shorten(record: logging.LogRecord) -> bool:
@@ -30,8 +37,20 @@ def require_math_verify() -> None:
         raise ConfigError(missing_extra(*_EXTRA))
 
 
+@cache
+def _in_processes() -> FunctionInProcesses:
+    """Return `score` as other threads call it. There, a timeout raises a `RewardError`."""
+    function = FunctionInProcesses(FunctionSource(__name__, "score"), _PROCESS_SECONDS, min(os.cpu_count() or 1, 4))
+    atexit.register(function.close)
+    return function
+
+
 def score(solution: str, truth: str) -> float:
     """Return 1 or 0. After a timeout the 0 comes with a `NoVerdictWarning`, which in a run fails the sample."""
+    if threading.current_thread() is not threading.main_thread():  # math-verify's time limit is a signal.
+        with _STARTING:
+            in_processes = _in_processes()
+        return in_processes(solution, truth)
     math_verify = import_extra(*_EXTRA)
     expected = math_verify.parse(truth if "\\boxed" in truth else f"\\boxed{{{truth.strip('$ ')}}}")
     if not expected:

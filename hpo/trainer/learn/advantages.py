@@ -2,7 +2,6 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,13 @@ from torch import Tensor
 from hpo.algorithms.advantages import Estimate, compute_bi_level_gae_advantage_return, get_adv_estimator_fn
 from hpo.algorithms.correction import rollout_correction
 from hpo.algorithms.kl import get_kl_controller, kl_penalty
-from hpo.algorithms.parameters import own_parameters
 from hpo.batch.batch import Batch
 from hpo.batch.building import reward_part_column
 from hpo.batch.episodes import Episodes
 from hpo.batch.extras import as_columns
 from hpo.config.schema import Config
 from hpo.errors import ConfigError, HpoError
+from hpo.plugins.parameters import own_parameters, takes
 from hpo.protocol import object_column
 from hpo.registry import ADVANTAGE_ESTIMATORS
 from hpo.trainer.learn.correction import log_ratio_and_mask
@@ -39,7 +38,7 @@ class Advantages:
         is_plugin = config.learns_from_rewards and not ADVANTAGE_ESTIMATORS.is_own(self._config.adv_estimator)
         given = self._config.adv_kwargs if is_plugin else {}
         self._own_parameters = own_parameters(self._estimator, given, "algorithm.adv_kwargs")
-        if self._has_critic and not self._traits.needs_critic and not _takes(self._estimator, "values"):
+        if self._has_critic and not self._traits.needs_critic and not takes(self._estimator, "values"):
             raise ConfigError(f"critic.enable=true cannot hold: {self._config.adv_estimator} takes no `values`.")
         self._reads_old_log_probs = Batch.old_log_probs in self._traits.columns
         self.kl_controller = get_kl_controller(self._config.kl_ctrl)
@@ -110,19 +109,14 @@ class Advantages:
             arguments["rollout_is_weights"] = view.of(weights)
         if "turn_ends" in parameters:
             arguments["turn_ends"] = seen(Batch.turn_ends)
-        if batch.has(Batch.extras) and _takes(self._estimator, "reward_extras"):
+        if batch.has(Batch.extras) and "reward_extras" in parameters:
             arguments["reward_extras"] = as_columns(list(episodes.first(Batch.extras)))
-        if batch.has(Batch.fields) and _takes(self._estimator, "non_tensor_batch"):
+        if batch.has(Batch.fields) and "non_tensor_batch" in parameters:
             rows = zip(episodes.first(Batch.extras), episodes.first(Batch.fields), strict=True)
             columns = as_columns([extras | fields for extras, fields in rows])
             arguments["non_tensor_batch"] = columns | {"uid": arguments["index"]}
         if isinstance(view, OneLine):
             arguments["episode_ends"] = view.episode_ends()
-        arguments = {name: value for name, value in arguments.items() if _takes(self._estimator, name)}
+        arguments = {name: value for name, value in arguments.items() if takes(self._estimator, name)}
         declared = {column: seen(column) for column in (*self._traits.columns, *self._traits.numbers)}
         return self._estimator(**arguments | declared | self._own_parameters)
-
-
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
