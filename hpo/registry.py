@@ -1,6 +1,6 @@
 """The parts that a configuration chooses by name.
 
-The built-in names are listed here, so that a misspelt one is refused before torch is imported.
+The built-in names are known without importing torch, so that a misspelt one is refused early.
 """
 
 import inspect

@@ -80,7 +80,7 @@ def test_retired_functions_still_do_their_work(job, model_folder, tmp_path):
     step = Step(model_folder(), f"{MODEL}.lora_rank=2")
     assert len(trained_values(step.batch, "advantages")) == 42
     model = step.actor.module.model
-    (expected,) = weight_buckets(model, torch.device("cpu"), None, 1e9)
+    (expected,) = weight_buckets(model, torch.device("cpu"), torch.float32, 1e9)
     with torch.no_grad():
         merged = dict(merged_weights(model, lambda weight: weight))
     write_shards(tmp_path / "model", merged, like=next(model.parameters()))

@@ -1,7 +1,7 @@
 """Policy and value losses.
 
-They have verl's signatures plus one argument, `totals`, which scales a micro-batch's loss to its share of the
-mini-batch's loss. Their metrics are means over the unmasked tokens that they are given.
+They have verl's signatures plus `totals`, which scales a micro-batch's loss to its share of the mini-batch's loss.
+`clip_cov` and `kl_cov` also take `chosen`. The metrics are means over the unmasked tokens that a loss is given.
 """
 
 from typing import Any

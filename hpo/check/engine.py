@@ -57,7 +57,8 @@ def run(trial: Trial) -> Iterator[Result]:
 
 def _bound(trial: Trial) -> float:
     """Return the allowed log-prob gap. Experts double it, since rounding flips a random router's many near ties."""
-    has_experts = getattr(load_model_config(trial.model).get_text_config(), "num_experts_per_tok", None)
+    text = load_model_config(trial.model).get_text_config()
+    has_experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return mismatch_threshold(trial.config, trial.layout) * (2 if has_experts else 1)
 
 

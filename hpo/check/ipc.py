@@ -12,6 +12,7 @@ from hpo.check.catalogue import IPC_ADVICE
 from hpo.check.isolation import isolated
 from hpo.check.results import Result, measured
 from hpo.check.trial import Trial
+from hpo.engines.external.checksums import checksum
 from hpo.engines.external.cuda_ipc import shareable
 from hpo.errors import WorkerError
 
@@ -29,14 +30,10 @@ def run(trial: Trial) -> Iterator[Result]:
         received = list(isolated(partial(_receive, handles), _SECONDS))
     except WorkerError as error:
         raise WorkerError(f"A child process could not read the weights. {error}") from error
-    differing = sum(_checksum(sent) != seen for sent, seen in zip(weights.values(), received, strict=True))
+    differing = sum(checksum(sent) != seen for sent, seen in zip(weights.values(), received, strict=True))
     text = f"{{}} of {len(weights)} weights differ in a child process that mapped them by CUDA IPC"
     yield measured("ipc", text, differing, 0, IPC_ADVICE)
 
 
 def _receive(handles: list[tuple[Callable[..., Tensor], tuple[Any, ...]]]) -> Iterator[int]:
-    return (_checksum(rebuild(*arguments)) for rebuild, arguments in handles)
-
-
-def _checksum(weight: Tensor) -> int:
-    return int(weight.view(torch.int16).sum(dtype=torch.int64))
+    return (checksum(rebuild(*arguments)) for rebuild, arguments in handles)

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any
 
 from hpo.errors import WorkerError
+from hpo.subprocesses import describe_status
 
 _EXIT_SECONDS = 20
 
@@ -53,7 +54,7 @@ def _ending(status: int | None) -> str:
         return "stopped answering"
     if status == -signal.SIGKILL:
         return "was killed, which usually means that the machine ran out of memory"
-    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return describe_status(status)
 
 
 def _serve(connection: Connection, seconds: float) -> None:

@@ -19,7 +19,7 @@ from hpo.errors import CheckpointError, DamagedCheckpoint
 from hpo.plan.preflight import verl_shards
 
 FORMAT_VERSION = 1
-_TRACKER_FILE, _STATE_FILE = "latest_checkpointed_iteration.txt", "trainer.json"
+_TRACKER_FILE, STATE_FILE = "latest_checkpointed_iteration.txt", "trainer.json"
 _LINEAGE_FILE = "checkpointed_iterations.txt"
 
 
@@ -106,11 +106,11 @@ def latest_in(run_directory: Path) -> Path | None:
 
 
 def write_state(folder: Path, state: TrainerState) -> None:
-    (folder / _STATE_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}, indent=1))
+    (folder / STATE_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}, indent=1))
 
 
 def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
-    path = folder / _STATE_FILE
+    path = folder / STATE_FILE
     if not path.is_file():
         if verl_shards(folder):
             raise CheckpointError(
@@ -118,7 +118,7 @@ def read_state(folder: Path, purpose: str = "resume from") -> TrainerState:
                 "with `python -m verl.model_merger merge`, and start in a new directory with the result as model.path."
             )
         reason = (
-            f"it has no {_STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"
+            f"it has no {STATE_FILE}, so it is not one of hpo's checkpoints" if folder.is_dir() else "no such folder"
         )
         raise DamagedCheckpoint(f"Cannot {purpose} {folder}: {reason}.")
     try:

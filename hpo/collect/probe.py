@@ -39,5 +39,5 @@ class Probe:
         if sampling is None:
             return None
         sample = self._rollout.wait_for_result(sampling)
-        sample.token_scores = np.zeros(len(sample.trajectory.response_ids), np.float32)
+        sample.leave_unscored()
         return build_batch([Group(sample.uid, [sample])])

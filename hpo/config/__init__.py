@@ -1,4 +1,4 @@
-"""The typed configuration, its checks and the plan of a run. Nothing here imports torch."""
+"""The typed configuration and its checks. Nothing here imports torch."""
 
 from hpo.config.loading import load_config
 from hpo.config.schema import Config

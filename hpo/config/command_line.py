@@ -1,7 +1,6 @@
-"""Hydra's command line, for every entry point that trains."""
+"""Hydra's command line, for every command that takes a job's keys."""
 
 import argparse
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ def read_arguments(
         parser.add_argument(
             "--multirun", "-m", action="store_true", help="run each combination of values such as a=1,2"
         )
-    return parser.parse_intermixed_args(sys.argv[1:] if argv is None else list(argv))
+    return parser.parse_intermixed_args(argv)
 
 
 def job_parser(description: str, default_config: str, presets: str) -> argparse.ArgumentParser:

@@ -6,17 +6,17 @@ from typing import Any
 from hpo.config.dialect import Dialect
 from hpo.config.keys import is_under
 from hpo.config.sft_schema import SFTConfig, is_supervised_key
+from hpo.config.verl_aliases import ENTROPY_HINTS
 
 _ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 _BESIDE_FSDP = ("ulysses_sequence_parallel_size", "ring_attention_size", "strategy", "use_torch_compile")
-_ENTROPY_HINTS = ("entropy_checkpointing", "entropy_from_logits_with_chunking")
 _MICRO_BATCH = f"{_ACTOR}.ppo_micro_batch_size"
 
 # In both tables the first match wins, and a spelling covers every key under it.
 _SPELLINGS = {
     "model.freeze_vision_tower": f"{_ACTOR}.freeze_vision_tower",
     "model": _MODEL,
-    **{f"engine.{name}": f"{_ACTOR}.{name}" for name in (*_BESIDE_FSDP, *_ENTROPY_HINTS)},
+    **{f"engine.{name}": f"{_ACTOR}.{name}" for name in (*_BESIDE_FSDP, *ENTROPY_HINTS)},
     "engine.nccl_timeout": "actor_rollout_ref.nccl_timeout",
     "engine": f"{_ACTOR}.fsdp_config",
     "optim.clip_grad": f"{_ACTOR}.grad_clip",

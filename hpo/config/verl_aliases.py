@@ -11,7 +11,7 @@ _MODELS = (_MODEL, "critic.model", "reward_model.model")
 _ALSO_UNDER_FSDP = ("ulysses_sequence_parallel_size", "strategy", "use_torch_compile")
 _FSDP = tuple(f"{role}.fsdp_config" for role in _ROLES)
 _PROFILERS = ("global_profiler", *(f"{role}.profiler" for role in (*_ROLES, _ROLLOUT)))
-_ENTROPY_HINTS = ("entropy_checkpointing", "entropy_from_logits_with_chunking")
+ENTROPY_HINTS = ("entropy_checkpointing", "entropy_from_logits_with_chunking")
 _MANAGER = ("reward.reward_manager", "reward_manager")
 _MANAGER_KEYS = {"name": "reward_manager", "module.path": "manager_path", "source": "manager_source"}
 _PRECISIONS = {"param_dtype": "dtype", "reduce_dtype": "reduce_dtype"}
@@ -22,7 +22,7 @@ ALIASES = {
     "critic.fsdp": "critic.fsdp_config",
     "reward_model.model.fsdp_config": "reward_model.fsdp_config",
     **{f"{role}.fsdp_config.{name}": f"{role}.{name}" for role in _ROLES[:3] for name in _ALSO_UNDER_FSDP},
-    **{f"{role}.fsdp_config.{name}": f"{role}.{name}" for role in (_ACTOR, _REF) for name in _ENTROPY_HINTS},
+    **{f"{role}.fsdp_config.{name}": f"{role}.{name}" for role in (_ACTOR, _REF) for name in ENTROPY_HINTS},
     **{f"{fsdp}.mixed_precision.{name}": f"{fsdp}.{own}" for fsdp in _FSDP for name, own in _PRECISIONS.items()},
     **{f"{role}.optim.clip_grad": f"{role}.grad_clip" for role in _TRAINED},
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in _TRAINED},
@@ -176,7 +176,7 @@ UNUSED = {
     "hpo computes logits a chunk at a time, and pads no row": (
         *_each((*_ROLES, *_FSDP), "entropy_from_logits_chunk_size", "pad_to_length", "pad_to_length_bucket"),
         *_each((_ACTOR,), "use_fused_kernels", "use_remove_padding"),
-        *_each(("critic.fsdp_config",), *_ENTROPY_HINTS),
+        *_each(("critic.fsdp_config",), *ENTROPY_HINTS),
     ),
     "a role that is not trained never has an optimiser": _each(_FSDP, "forward_only"),
     "under FSDP2, buffers keep their own type": _each(_FSDP, "mixed_precision.buffer_dtype"),

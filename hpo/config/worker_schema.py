@@ -111,6 +111,9 @@ class PoolConfig(Section):
     n_gpus_per_node: int | None = key(None, "Their number a machine. Null is the trainer's", at_least=1)
 
 
+POOL_KEYS = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
+
+
 @dataclass
 class TrainedRoleConfig(RoleConfig):
     """The keys shared by the actor and the critic. Where the critic's value is null, the actor's is used."""

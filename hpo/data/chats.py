@@ -36,9 +36,8 @@ class Replies:
 
 def chat_columns(config: SFTDataConfig) -> list[Any]:
     """Return the columns that SFT reads. A table must have one of those in the first entry."""
-    responses = [config.response_key] if config.response_key else _RESPONSE_COLUMNS
     others = (config.image_key, config.tools_key, config.enable_thinking_key)
-    return [(config.messages_key, *_prompt_columns(config)), *responses, *others]
+    return [(config.messages_key, *_prompt_columns(config)), *_response_columns(config), *others]
 
 
 def chats_of(record: Record, config: SFTDataConfig, folder: Path = Path(), spool: Spool | None = None) -> list[Record]:
@@ -68,6 +67,10 @@ def chats_of(record: Record, config: SFTDataConfig, folder: Path = Path(), spool
     return chats
 
 
+def _response_columns(config: SFTDataConfig) -> tuple[str, ...]:
+    return (config.response_key,) if config.response_key else _RESPONSE_COLUMNS
+
+
 def _prompt_columns(config: SFTDataConfig) -> tuple[str, ...]:
     return (config.prompt_key, "question") if config.prompt_key == SFTDataConfig.prompt_key else (config.prompt_key,)
 
@@ -90,8 +93,7 @@ def _chats(row: Mapping[str, Any], config: SFTDataConfig) -> Iterator[tuple[list
         prompt = [{"role": "user", "content": _text(prompt, "the prompt")}]
     elif not config.apply_chat_template:
         raise DataError("the prompt is a list of messages, which needs data.apply_chat_template=true.")
-    names = (config.response_key,) if config.response_key else _RESPONSE_COLUMNS
-    column, response = _cell(row, names, config.response_dict_keys, "response_key")
+    column, response = _cell(row, _response_columns(config), config.response_dict_keys, "response_key")
     if column != RESPONSES and isinstance(response, str) and _STARTS_AS_CHAT.match(response):
         response = stored_prompt(response)
     if column == RESPONSES:

@@ -169,6 +169,13 @@ def _adapter_problem(adapter: Any) -> str | None:
 FAMILIES = _FamilyRegistry("model family", "hpo.families", ())
 
 
+def family_of(config: Any) -> Family:
+    """Return the adapter for a transformers config, whose settings it may read by their usual names too."""
+    stored = config.to_dict()
+    usual_names = {usual: stored[own] for usual, own in config.attribute_map.items() if own in stored}
+    return FAMILIES.get(config.model_type)(usual_names | stored)
+
+
 def register_family(model_type: str) -> Callable[[Part], Part]:
     """Return a decorator that makes a subclass of `Family` the adapter of the models with this `model_type`."""
     return FAMILIES.register(model_type)

@@ -46,9 +46,9 @@ def pictures_in(ids: np.ndarray, pictures: Mapping[int, Picture]) -> tuple[Pictu
     return tuple(picture for picture, _ in spans_of(ids, pictures))
 
 
-def runs_of(ids: np.ndarray) -> list[range]:
-    """Return the places of each unbroken run of image tokens."""
-    edges = np.flatnonzero(np.diff(ids < 0, prepend=False, append=False))
+def runs_of(marked: np.ndarray) -> list[range]:
+    """Return the places of each unbroken run of marked tokens."""
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
     return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
 

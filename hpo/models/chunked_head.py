@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpo.families.adapter import FAMILIES
+from hpo.families.adapter import family_of
 from hpo.models.cpu_matmul import add_matmul_, matmul
 from hpo.plan.budgets import head_chunk
 
@@ -20,8 +20,7 @@ class LogitTransform(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "LogitTransform":
         """Return the transform of a packed model, as its family's adapter states it."""
-        config = model.config.get_text_config()
-        family = FAMILIES.get(config.model_type)(config.to_dict())
+        family = family_of(model.config.get_text_config())
         return cls(family.logit_scale(), family.logit_softcap())
 
     def apply_(self, logits: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tenso
 
 
 def weight_buckets(
-    model: Any, device: torch.device, dtype: torch.dtype | None, max_bytes: float
+    model: Any, device: torch.device, dtype: torch.dtype, max_bytes: float
 ) -> Iterator[dict[str, Tensor]]:
     """Yield whole weights by their transformers names, at most `max_bytes` at a time unless one alone is larger.
 
@@ -36,9 +36,9 @@ def weight_buckets(
         yield _gather(shards, weights)
 
 
-def sent_type(weight: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+def sent_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
     """Return the dtype to send. Vectors keep theirs: they are small, and engines hold some (router bias) in float32."""
-    return dtype if dtype and weight.ndim > 1 and weight.is_floating_point() else weight.dtype
+    return dtype if weight.ndim > 1 and weight.is_floating_point() else weight.dtype
 
 
 def fill_in_order(sizes: Mapping[str, int], most: float) -> Iterator[list[str]]:

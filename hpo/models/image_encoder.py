@@ -84,4 +84,4 @@ class ImageEncoder:
 
     def both_ways(self, ids: np.ndarray) -> tuple[range, ...]:
         """Return the runs of these tokens that attend in both directions."""
-        return tuple(runs_of(ids)) if self.vision.attends_both_ways else ()
+        return tuple(runs_of(ids < 0)) if self.vision.attends_both_ways else ()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hpo.attention.interface import language_model
-from hpo.families.adapter import FAMILIES
+from hpo.families.adapter import FAMILIES, family_of
 
 # Dense FLOP/s from the makers' data sheets. The float32 rates are without TF32. The first matching name is used.
 _PEAK_RATES = {
@@ -62,9 +62,7 @@ class _Mixing(NamedTuple):
 
 
 def _mixing_by_adapter(config: Any) -> _Mixing:
-    stored, layers = config.to_dict(), range(config.num_hidden_layers)
-    usual_names = {usual: stored[own] for usual, own in config.attribute_map.items() if own in stored}
-    family = FAMILIES.get(config.model_type)(usual_names | stored)
+    family, layers = family_of(config), range(config.num_hidden_layers)
     return _Mixing(
         sum(heads.queries * (heads.key_size + heads.value_size) for heads in map(family.heads, layers) if heads),
         max(family.experts(layer).per_token for layer in layers) or getattr(config, "num_experts_per_tok", 0),

@@ -61,7 +61,7 @@ class Passes:
     old_pass_because: str | None
     # Whether a token's loss depends on the old log-probs of other rows, even of those that are skipped.
     looks_at_every_row: bool
-    # A plug-in loss may have a gradient where the advantage is zero, so only the built-in ones skip such rows.
+    # A plug-in loss may have a gradient where the advantage is zero, so it must declare scales_with_advantage.
     skips_zero_advantage: bool
     # What the comparison with the engine's log-probs allows for, where those are of a truncated distribution.
     log_prob_excess: float

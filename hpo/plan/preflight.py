@@ -21,12 +21,18 @@ from hpo.plugins import names_a_file
 
 def obstacles(config: Config, layout: Layout) -> list[str]:
     missing = [*_missing_models(config), *_missing_files(config), *_missing_packages(config), *agent_obstacles(config)]
-    return [*layout.obstacles(), *missing, *replay_obstacles(config, layout), *lasting_obstacles(config, layout)]
+    replay = replay_obstacles(config, layout.engine, layout.device)
+    return list(dict.fromkeys([*layout.obstacles(), *missing, *replay, *lasting_obstacles(config, layout)]))
 
 
 def lasting_obstacles(config: Config, layout: Layout) -> list[str]:
     """Return what would stop the job on any machine. A dry run fails for these too."""
-    return [*_unsplittable_models(config, layout), *image_obstacles(config, layout.engine), *_overwritten_model(config)]
+    return [
+        *_unsplittable_models(config, layout),
+        *image_obstacles(config, layout.engine),
+        *replay_obstacles(config, layout.engine, "cuda"),
+        *_overwritten_model(config),
+    ]
 
 
 def _overwritten_model(config: Config) -> Iterator[str]:

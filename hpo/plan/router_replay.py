@@ -7,7 +7,6 @@ from hpo.config.engines import why_no_experts
 from hpo.config.schema import Config
 from hpo.families.adapter import FAMILIES
 from hpo.families.model_config import local_model_config
-from hpo.plan.layout import Layout
 from hpo.plan.passes import Passes
 
 MODE_KEY = "actor_rollout_ref.actor.router_replay.mode"
@@ -27,13 +26,13 @@ def describe_replay(config: Config, passes: Passes) -> Iterator[str]:
         yield "Router replay (R2): a batch's one update gives the old log-probs too, so both have the same experts."
 
 
-def replay_obstacles(config: Config, layout: Layout) -> Iterator[str]:
+def replay_obstacles(config: Config, engine: str, device: str) -> Iterator[str]:
     """Yield why the experts cannot be replayed. The workers check a model that is not downloaded yet."""
     mode = config.actor_rollout_ref.actor.router_replay.mode
     model = None if mode == "disabled" else local_model_config(config.actor_rollout_ref.model)
     if model and not _may_have_experts(model):
         yield f"{MODE_KEY}={mode} needs a mixture of experts, and {config.actor_rollout_ref.model.path} is dense."
-    if mode == "R3" and (reason := why_no_experts(layout.engine, config.actor_rollout_ref.rollout, layout.device)):
+    if mode == "R3" and (reason := why_no_experts(engine, config.actor_rollout_ref.rollout, device)):
         yield f"{MODE_KEY}=R3 needs the experts that the engine chose. {reason} R2 works with any engine."
 
 

@@ -10,18 +10,17 @@ from hpo.config.keys import is_under, value_at, walk
 from hpo.config.schema import Config
 from hpo.config.sft_schema import SFTConfig
 from hpo.config.verl_aliases import why_unused
+from hpo.config.worker_schema import POOL_KEYS
 from hpo.families.model_config import ATTENTION_CHOICES
 from hpo.plan.images import may_show_images
 from hpo.plan.layout import Layout
 from hpo.plan.passes import Passes
 from hpo.plan.roles import role_spec, roles_of
-from hpo.plan.router_replay import records_experts
 from hpo.registry import ADVANTAGE_ESTIMATORS, AGENTS, POLICY_LOSSES, REWARD_MANAGERS
 from hpo.traits import BUILT_IN_LOSSES
 
 _ACTOR, _ROLLOUT, _REF = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.ref"
 _SIZE_KEYS = ("micro_batch_size", "micro_batch_size_per_gpu", "max_token_len_per_gpu")
-_POOL_KEYS = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
 # The keys that only some estimators or losses read.
 _ESTIMATOR_KEYS = ("gamma", "lam", "norm_adv_by_std_in_grpo")
 _LOSS_KEYS = tuple(dict.fromkeys(name for traits in BUILT_IN_LOSSES.values() for name in traits.keys or ()))
@@ -39,7 +38,7 @@ def unused_keys(config: Config, layout: Layout, passes: Passes) -> dict[str, lis
         *_algorithm_rules(config),
         *_loss_rules(config, passes),
     ]
-    rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(config, layout)]
+    rules += [*_run_rules(config, layout), *_worker_rules(config, layout), *_engine_rules(layout)]
     rules += [*_episode_rules(config), *_image_rules(config), *_plugin_rules(config)]
     batchings = (passes.actor.batching, passes.critic.batching, passes.old_log_prob, passes.reference)
     sizes_in_use = {batching.key for batching in (*batchings, passes.values, passes.reward_model)}
@@ -128,11 +127,11 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
     # A plug-in's role may take its settings from the reference's section.
     lent = {role.key for role in roles_of(config) if role.name != "reference"}
     yield not config.needs_reference and _REF not in lent, "without a KL term there is no reference", [_REF]
-    placement_keys = _under(_REF, "fsdp_config", *_POOL_KEYS)
+    placement_keys = _under(_REF, "fsdp_config", *POOL_KEYS)
     has_model = config.needs_reference_model or _REF in lent
     yield not has_model, "with LoRA the reference is the actor's model", placement_keys
     own_keys = ("model", "max_length", "use_dynamic_bsz", "forward_max_token_len_per_gpu", *_SIZE_KEYS[:2])
-    role_keys = ("fsdp_config", "ulysses_sequence_parallel_size", "ring_attention_size", *_POOL_KEYS)
+    role_keys = ("fsdp_config", "ulysses_sequence_parallel_size", "ring_attention_size", *POOL_KEYS)
     yield not config.reward_model.enable, "reward_model.enable is false", _under("reward_model", *own_keys, *role_keys)
     model_decides = config.reward_model.enable and config.reward_model.reward_manager in REWARD_MANAGERS.built_in
     yield model_decides and not config.data.val_files, "the reward model's scores win", ["custom_reward_function"]
@@ -141,8 +140,7 @@ def _absent_parts(config: Config, passes: Passes) -> Iterator[_Rule]:
         yield not model.uses_lora, "lora_rank is 0", shape
         yield model.lora_adapter_path is not None, "the saved adapter has its own", [f"{name}.lora_rank", *shape]
     log_prob_keys = [f"{_ROLLOUT}.log_prob_{name}" for name in (*_SIZE_KEYS, "use_dynamic_bsz")]
-    has_pass = passes.needs_old_log_probs or records_experts(config, passes)
-    yield not has_pass, "the old log-probs need no pass of their own", log_prob_keys
+    yield not passes.needs_old_log_probs, "the old log-probs need no pass of their own", log_prob_keys
     validation_keys = _under("trainer", "test_freq", "log_val_generations", "validation_data_dir", "val_confidence")
     validation_keys += [f"{_ROLLOUT}.val_kwargs", *_under("data", "val_batch_size", "val_max_samples")]
     validation_keys.append("trainer.test_each_epoch")
@@ -252,7 +250,7 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
     for role, placement in layout.roles.items():
         name, is_sharded = role_spec(role).key, placement.pool.workers > 1
         own, fsdp = value_at(config, name), f"{name}.fsdp_config"
-        yield not own.get("enable_resource_pool"), "enable_resource_pool is false", _under(name, *_POOL_KEYS)
+        yield not own.get("enable_resource_pool"), "enable_resource_pool is false", _under(name, *POOL_KEYS)
         between_phases = _under(fsdp, "param_offload", "optimizer_offload")
         yield layout.device == "cpu", "there is no GPU", [*between_phases, f"{fsdp}.offload_policy"]
         shard_keys = _under(fsdp, "fsdp_size", "offload_policy", "forward_prefetch", "reshard_after_forward")
@@ -262,12 +260,12 @@ def _worker_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
         yield not role_spec(role).is_trained, f"the {role} is not trained", training_keys
 
 
-def _engine_rules(config: Config, layout: Layout) -> Iterator[_Rule]:
+def _engine_rules(layout: Layout) -> Iterator[_Rule]:
     theirs = ("enable_chunked_prefill", "enforce_eager", "disable_log_stats", "load_format")
     theirs_keys = _under(_ROLLOUT, "tensor_model_parallel_size", "engine_kwargs", "limit_images", *theirs)
     yield layout.engine == "torch", "it is for vLLM and SGLang", theirs_keys
     yield layout.device == "cpu", "there is no GPU", [f"{_ROLLOUT}.enforce_eager"]
-    yield not layout.engine_is_apart, "enable_resource_pool is false", _under(_ROLLOUT, *_POOL_KEYS)
+    yield not layout.engine_is_apart, "enable_resource_pool is false", _under(_ROLLOUT, *POOL_KEYS)
     yield layout.engine_is_apart, "the engine has its devices to itself", [f"{_ROLLOUT}.free_cache_engine"]
 
 

@@ -50,9 +50,9 @@ def start_reward_function(config: Config) -> RewardFunction:
         source = FunctionSource(kwargs={"sandbox": replace(sandbox, max_concurrent=sandbox.concurrency // processes)})
         timeout += programs.MOST_CASES * sandbox.timeout  # A program that never ends is wrong, and no failed reward.
     function = source.load()
-    if _calls_function(config) and (custom.path or not reward.enable):
+    manager = _manager_class(config)
+    if _calls_function(config) and hasattr(manager, "argument_names") and (custom.path or not reward.enable):
         passed_on = reward.reward_kwargs if reward.reward_manager == "batch" else ()
-        manager = _manager_class(config)
         names, by_position = [*manager.argument_names, *passed_on], getattr(manager, "calls_by_position", False)
         positional, keywords = (names, {}) if by_position else ([], dict.fromkeys(names))
         try:

@@ -20,7 +20,7 @@ from hpo.data.rendering import truncate
 from hpo.engines.engine import Generation, StopReason
 from hpo.errors import DataError
 from hpo.families.vision import Vision
-from hpo.images.token_ids import by_key
+from hpo.images.token_ids import by_key, runs_of
 from hpo.sft.replies import Exchange, ReplyTexts
 from hpo.tracking.terminal import warn
 
@@ -144,8 +144,8 @@ class ChatDataset(PromptDataset):
             kept = truncate(np.arange(len(ids)), config.max_length, config.truncation, pictures)
             ids, trained = ids[kept], np.pad(row.trained, (len(row.prompt_ids), 0))[kept]
             trained[:1] = False  # Nothing predicts the first token.
-            for start, end in np.flatnonzero(np.diff(trained, prepend=False, append=False)).reshape(-1, 2):
-                yield ids[:start], ids[start:end]
+            for reply in runs_of(trained):
+                yield ids[: reply.start], ids[reply.start : reply.stop]
 
 
 def _chosen(records: Sequence[Record]) -> list[Record]:

@@ -8,6 +8,7 @@ from typing import Any
 from hpo.config.schema import Config
 
 Metrics = dict[str, float]
+SAMPLE_COLUMNS = ["input", "output", "score"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class RunInfo:
     folder: Path
     first_step: int  # The number of steps already taken, which is above 0 after a resume.
     total_steps: int
+
+    def stored_id(self, file: Path) -> str | None:
+        """Return the id that a tracker gave this run, if the run is being resumed."""
+        return file.read_text(encoding="utf-8").strip() if self.first_step and file.exists() else None
 
 
 class Logger(ABC):

@@ -9,7 +9,7 @@ from hpo import atomic
 from hpo.config.keys import leaves
 from hpo.config.saving import without_secrets
 from hpo.errors import import_extra
-from hpo.tracking.logger import Metrics, RunInfo, Service
+from hpo.tracking.logger import SAMPLE_COLUMNS, Metrics, RunInfo, Service
 
 
 class MLflowLogger(Service):
@@ -22,8 +22,8 @@ class MLflowLogger(Service):
     def start(self) -> None:
         run, id_file, trainer = self._info, self._info.folder / "mlflow_run_id.txt", self._info.config.trainer
         self._client = client = self._mlflow.MlflowClient()
-        if run.first_step and id_file.exists():
-            self._id = id_file.read_text(encoding="utf-8").strip()
+        if stored := run.stored_id(id_file):
+            self._id = stored
             client.update_run(self._id, status="RUNNING")
             return  # MLflow's parameters cannot change.
         found = client.get_experiment_by_name(trainer.project_name)
@@ -40,7 +40,7 @@ class MLflowLogger(Service):
         )
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        shown = [{name: sample[name] for name in ("input", "output", "score")} for sample in samples]
+        shown = [{name: sample[name] for name in SAMPLE_COLUMNS} for sample in samples]
         self._client.log_dict(self._id, {"samples": shown}, f"val_generations/step_{step}.json")
 
     def close(self, failed: bool) -> None:

@@ -14,10 +14,8 @@ import psutil
 from hpo import atomic
 from hpo.config.saving import arguments_without_secrets, without_secrets
 from hpo.errors import import_extra
-from hpo.tracking.logger import Metrics, RunInfo, Service
+from hpo.tracking.logger import SAMPLE_COLUMNS, Metrics, RunInfo, Service
 from hpo.tracking.terminal import warn
-
-_SAMPLE_COLUMNS = ["input", "output", "score"]
 
 
 @contextmanager
@@ -50,7 +48,7 @@ class TensorBoardLogger(Service):
         self._writer.flush()
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        text = "\n\n".join("\n".join(f"{name}: {sample[name]}" for name in _SAMPLE_COLUMNS) for sample in samples)
+        text = "\n\n".join("\n".join(f"{name}: {sample[name]}" for name in SAMPLE_COLUMNS) for sample in samples)
         self._writer.add_text("val/generations", textwrap.indent(text, "    "), step)  # Indented to avoid Markdown.
 
     def close(self, failed: bool) -> None:
@@ -64,7 +62,7 @@ class WandbLogger(Service):
 
     def start(self) -> None:
         run, id_file = self._info, self._info.folder / "wandb_run_id.txt"
-        run_id = id_file.read_text(encoding="utf-8").strip() if run.first_step and id_file.exists() else None
+        run_id = run.stored_id(id_file)
         init = partial(
             self._wandb.init,
             project=run.config.trainer.project_name,
@@ -87,8 +85,8 @@ class WandbLogger(Service):
         self._run.log({"step": step, **metrics})
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        rows = [[sample[name] for name in _SAMPLE_COLUMNS] for sample in samples]
-        self._run.log({"step": step, "val/generations": self._wandb.Table(columns=_SAMPLE_COLUMNS, data=rows)})
+        rows = [[sample[name] for name in SAMPLE_COLUMNS] for sample in samples]
+        self._run.log({"step": step, "val/generations": self._wandb.Table(columns=SAMPLE_COLUMNS, data=rows)})
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -3,19 +3,19 @@
 import argparse
 import logging
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hpo.checkpoint.checkpoints import latest_in, read_state
+from hpo.checkpoint.checkpoints import STATE_FILE, latest_in, read_state
 from hpo.config.command_line import PRESETS, job_parser
 from hpo.config.dialect import BASE_CONFIG, Dialect
 from hpo.config.keys import is_under
 from hpo.config.loading import as_override, load_config, parse_override
 from hpo.config.schema import Config
+from hpo.config.worker_schema import POOL_KEYS
 from hpo.errors import ConfigError, printable
 from hpo.tracking.metrics_file import MetricsFile
 from hpo.trainer.main_ppo import as_command, run_ppo
@@ -30,7 +30,6 @@ _MODEL, _ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
 _SAMPLING = f"{_ROLLOUT}.val_kwargs"
 # What a run's validation depends on. The places of its workers are left to this machine.
 _OF_THE_TASK = (_ROLLOUT, "data", "reward_model", "custom_reward_function", "plugins", "sandbox", "trainer.seed")
-_OF_THE_MACHINE = ("enable_resource_pool", "nnodes", "n_gpus_per_node")
 _ONLY_FOR_TRAINING = ("data.sampler", f"{_ROLLOUT}.rollout_filter_ratio")
 _OF_THE_ADAPTER = ("lora_rank", "lora_alpha", "target_modules", "exclude_modules", "lora_adapter_path")
 
@@ -39,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with as_command():
         parser = job_parser(_DESCRIPTION, BASE_CONFIG, PRESETS)
         parser.add_argument("--samples", "-n", type=int, help="samples a prompt, which gives pass@k up to this k")
-        config = _load(parser.parse_intermixed_args(sys.argv[1:] if argv is None else list(argv)))
+        config = _load(parser.parse_intermixed_args(argv))
         if metrics := run_ppo(config):
             logger.info(printable(score_table(metrics, config.trainer.val_confidence)))
 
@@ -88,7 +87,7 @@ def _settings_for(path: Path, other_model: Any) -> tuple[dict[str, Any], dict[st
     `other_model` is scored in its place, under the same settings.
     """
     run = path.resolve().parent if path.is_dir() and (path.resolve().parent / "config.yaml").is_file() else None
-    is_checkpoint = (path / "trainer.json").is_file() and not other_model
+    is_checkpoint = (path / STATE_FILE).is_file() and not other_model
     of_run = _settings_of_run(run / "config.yaml", is_checkpoint) if run else {}
     name = re.sub(r"[^\w.-]+", "-", "/".join(Path(str(other_model or path)).parts[-2:])).strip("-.")
     folder = run / "eval" / (name if other_model else path.resolve().name) if run else Path("evaluations", name)
@@ -107,7 +106,7 @@ def _settings_of_run(file: Path, is_checkpoint: bool) -> dict[str, Any]:
         return {}
     is_sft = "max_length" in tree.get("data", {})
     # An exported model has the adapter and the changes to its config in it already.
-    left_out = (*_OF_THE_MACHINE, *(() if is_checkpoint else (*_OF_THE_ADAPTER, "override_config")))
+    left_out = (*POOL_KEYS, *(() if is_checkpoint else (*_OF_THE_ADAPTER, "override_config")))
     settings = {}
     for key, default in Dialect().defaults.items():
         is_wanted = any(is_under(key, prefix) for prefix in (_MODEL, "plugins", *(() if is_sft else _OF_THE_TASK)))

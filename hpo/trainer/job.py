@@ -12,6 +12,7 @@ from hpo.checkpoint.checkpoints import Checkpoints
 from hpo.checkpoint.compatibility import check_origin, check_settings
 from hpo.checkpoint.resuming import Resume
 from hpo.checkpoint.run_directory import RunDirectory, open_run_directory
+from hpo.collect.collector import EpisodeSource
 from hpo.data.custom_sampler import CustomSampler
 from hpo.data.dataset import PromptDataset, has_images, load_records
 from hpo.data.dataset_class import warn_of_unread_keys
@@ -27,9 +28,11 @@ from hpo.runtime.stopping import StopRequest
 from hpo.tracking import Tracker
 from hpo.tracking.logger import Metrics, RunInfo
 from hpo.trainer.launcher import Launcher, launcher_for
+from hpo.trainer.learn.learner import Learner
 from hpo.trainer.loop import Trainer, Validates
 from hpo.trainer.report.mismatch import MismatchAlarm
 from hpo.trainer.report.reporter import Reporter
+from hpo.trainer.run_state import RunState
 from hpo.workers.role import Role
 
 logger = logging.getLogger(__name__)
@@ -136,6 +139,12 @@ class Job(ABC):
             actor.workers.load_state(resume.folder / "actor", with_optimizer=False)
             check_origin(resume.folder, resume.state, self._config, "actor", actor.workers.origin())
         return actor
+
+    def _state(self, directory: RunDirectory, learner: Learner, collector: EpisodeSource) -> RunState:
+        state = RunState(self._config, directory.checkpoints, learner, collector)
+        if directory.resume:
+            state.restore(directory.resume.folder, directory.resume.state)
+        return state
 
     def _reporter(self, directory: RunDirectory, total_steps: int) -> Reporter:
         metrics = directory.begin()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hpo.config.command_line import read_arguments
+from hpo.config.command_line import PRESETS, read_arguments
 from hpo.config.dialect import BASE_CONFIG
 from hpo.config.generation_dialect import GenerationDialect
 from hpo.config.loading import load_config
@@ -15,10 +15,7 @@ _KEYS = "The other keys are those of an RL job. See: python -m hpo.trainer.main_
 
 def main(argv: Sequence[str] | None = None) -> None:
     with as_command():
-        options, dialect = (
-            read_arguments(argv, BASE_CONFIG, "ppo_trainer, quickstart", _KEYS, _DESCRIPTION),
-            GenerationDialect(),
-        )
+        options, dialect = read_arguments(argv, BASE_CONFIG, PRESETS, _KEYS, _DESCRIPTION), GenerationDialect()
         run_job(load_config(options.overrides, options.config_name, options.config_path, None, dialect), dialect)
 
 

@@ -11,7 +11,6 @@ from hpo.trainer.learn.advantages import Advantages
 from hpo.trainer.learn.learner import Learner
 from hpo.trainer.learn.teachers import Teachers, check_teachers
 from hpo.trainer.loop import Trainer
-from hpo.trainer.run_state import RunState
 from hpo.trainer.sampling_job import SamplingJob
 from hpo.trainer.validation import Validator
 from hpo.workers.role import Role
@@ -45,9 +44,7 @@ class RLJob(SamplingJob):
         learner = self._learner(total_steps)
         rollout = self._rollout(learner.actor, self._scorer)
         collector = Collector(config, dataset, sampler, rollout, configured_filters(config, learner.final_rewards))
-        state = RunState(config, directory.checkpoints, learner, collector)
-        if directory.resume:
-            state.restore(directory.resume.folder, directory.resume.state)
+        state = self._state(directory, learner, collector)
         self._give_weights(rollout, learner.actor, directory.first_step)
 
         validator = self._validator(validation_set, rollout, learner.teachers) if validation_set else None

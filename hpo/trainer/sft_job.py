@@ -17,7 +17,6 @@ from hpo.trainer.job import Job
 from hpo.trainer.learn.advantages import Advantages
 from hpo.trainer.learn.supervised import SupervisedLearner
 from hpo.trainer.loop import Trainer
-from hpo.trainer.run_state import RunState
 from hpo.trainer.sft_validation import LossValidator
 from hpo.workers.role import Role
 
@@ -56,9 +55,7 @@ class SFTJob(Job):
         self._say_if_not_packed()
         learner = SupervisedLearner(config, self._passes, total_steps, actor, None, None, Advantages(config))
         collector = ChatCollector(dataset, sampler, config.data.train_batch_size, stop)
-        state = RunState(config, directory.checkpoints, learner, collector)
-        if directory.resume:
-            state.restore(directory.resume.folder, directory.resume.state)
+        state = self._state(directory, learner, collector)
         validator = self._validator(validation_set, actor, stop) if validation_set else None
         parts = (None, collector, learner, validator, state, self._reporter(directory, total_steps), self._profiling)
         trainer = Trainer(config, *parts, self._layout.workers, directory.first_step, self._launcher.watching)

@@ -14,7 +14,7 @@ from hpo.errors import HpoError
 from hpo.trainer.main_ppo import as_command
 from hpo.trainer.running import run_job
 from hpo.trainer.sweep import run_sweep
-from hpo.trainer.torchrun import is_spare_process, with_torchruns_workers
+from hpo.trainer.torchrun import is_spare_process, leave_torchrun, with_torchruns_workers
 
 _DIALECT = SFTDialect()
 _BASE = _DIALECT.base_names[0]
@@ -57,10 +57,14 @@ def main(argv: Sequence[str] | None = None, defaults: Mapping[str, Any] | None =
                 load_sft_config(overrides, options.config_name, options.config_path, defaults)
             )
 
+        def run(config: Config) -> dict[str, float]:
+            leave_torchrun()  # By now a sweep has loaded every config.
+            return run_sft(config)
+
         if options.multirun:
-            run_sweep(options.overrides, load, run_sft)
+            run_sweep(options.overrides, load, run)
         else:
-            run_sft(load(options.overrides))
+            run(load(options.overrides))
 
 
 if __name__ == "__main__":

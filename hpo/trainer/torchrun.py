@@ -22,7 +22,7 @@ def is_spare_process() -> bool:
 
 
 def with_torchruns_workers(config: Config) -> Config:
-    """Give the job a worker for each of torchrun's processes. Its variables go, so that the workers get their own."""
+    """Give the job a worker for each of torchrun's processes."""
     if not _is_under_torchrun():
         return config
     trainer, processes = config.trainer, int(os.environ["LOCAL_WORLD_SIZE"])
@@ -33,6 +33,11 @@ def with_torchruns_workers(config: Config) -> Config:
         )
     if trainer.n_gpus_per_node not in (None, processes):
         logger.info(f"trainer.n_gpus_per_node={trainer.n_gpus_per_node} is unused: torchrun asks for {processes}.")
-    for name in [name for name in os.environ if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")]:
-        del os.environ[name]
     return replace(config, trainer=replace(trainer, n_gpus_per_node=processes))
+
+
+def leave_torchrun() -> None:
+    """Drop torchrun's variables, so that the workers get their own."""
+    if _is_under_torchrun():
+        for name in [name for name in os.environ if name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")]:
+            del os.environ[name]

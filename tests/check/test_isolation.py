@@ -29,7 +29,8 @@ def test_results_and_output_come_back(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        ("os.kill(os.getpid(), 11)", "ended by SIGSEGV"),
+        ("os.kill(os.getpid(), 11)", "ended by a signal .Segmentation fault"),
+        ("os.kill(os.getpid(), 35)", "ended by a signal .Real-time"),
         ("os.kill(os.getpid(), 9)", "out of memory"),
         ("os._exit(0)", "exited with status 0"),
     ],

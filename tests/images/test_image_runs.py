@@ -122,8 +122,11 @@ def test_the_plan_counts_image_tokens_and_says_what_would_stop(job, vision_folde
     plan = dry_run(job, capsys, *settings)
     assert "up to 2 images, which take up to 12 tokens of data.max_prompt_length=100" in plan
     assert "The vision tower trains" in plan and "would stop" not in plan
-    assert "leaves no room" in dry_run(job, capsys, *settings, "data.max_prompt_length=12")
-    assert "cannot show images to" in dry_run(job, capsys, *image_settings(job, model_folder()))
+    with pytest.raises(ConfigError, match="leaves no room"):
+        dry_run(job, capsys, *settings, "data.max_prompt_length=12")
+    with pytest.raises(ConfigError, match="cannot show images to"):
+        dry_run(job, capsys, *image_settings(job, model_folder()))
+    capsys.readouterr()
     assert "Images" not in dry_run(job, capsys, settings[0])
     unused = dry_run(job, capsys, "data.image_patch_size=16", f"{ACTOR}.freeze_vision_tower=true")
     assert "data.image_patch_size=16: the model gets no images" in unused and "freeze_vision_tower=True: " in unused
@@ -200,8 +203,8 @@ def test_an_export_has_the_published_layout_and_loads_again(vision_folder, tmp_p
 
 
 def test_an_engine_that_lacks_the_family_is_refused(job, vision_folder, capsys):
-    plan = dry_run(job, capsys, *image_settings(job, vision_folder("idefics3")), f"{ROLLOUT}.name=sglang")
-    assert "The sglang engine cannot be given the images of idefics3 models" in plan
+    with pytest.raises(ConfigError, match="The sglang engine cannot be given the images of idefics3 models"):
+        dry_run(job, capsys, *image_settings(job, vision_folder("idefics3")), f"{ROLLOUT}.name=sglang")
 
 
 def test_the_processors_own_template_and_published_bounds_are_used_and_exported(job, vision_folder, capsys):

@@ -10,6 +10,7 @@ import pytest
 from hpo import cli
 from hpo.config.sft_dialect import OLD_DEFAULTS, SFTDialect
 from hpo.errors import ConfigError
+from hpo.trainer import sft_trainer
 from hpo.trainer.sft_trainer import load_sft_config, main
 from hpo.trainer.torchrun import is_spare_process, with_torchruns_workers
 from tests.support.runs import REPOSITORY
@@ -105,4 +106,8 @@ def test_torchruns_first_process_takes_the_job_and_the_others_leave(monkeypatch,
         with_torchruns_workers(sft_config())
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert with_torchruns_workers(sft_config("trainer.n_gpus_per_node=8")).trainer.n_gpus_per_node == 4
-    assert "torchrun asks for 4" in capsys.readouterr().out and not variables.keys() & os.environ.keys()
+    assert "torchrun asks for 4" in capsys.readouterr().out
+    workers = []
+    monkeypatch.setattr(sft_trainer, "run_sft", lambda config: workers.append(config.trainer.n_gpus_per_node) or {})
+    main(["--multirun", "optim.lr=0.1,0.2", "trainer.dry_run=true"])
+    assert workers == [4, 4] and not variables.keys() & os.environ.keys()

@@ -222,6 +222,32 @@ def test_plug_ins_register_a_manager_and_an_estimator(job):
         job.run(f"plugins={plugin}", "algorithm.adv_estimator=double")
 
 
+def test_a_manager_may_say_that_it_only_calls_the_function(job):
+    plugin = job.write(
+        "manager.py",
+        """
+        import torch
+        from hpo.rewards.managers import AbstractRewardManager, register
+
+        @register("by_function_alone")
+        class ByFunctionAlone(AbstractRewardManager):
+            only_calls_function = True
+
+            def __init__(self, tokenizer, num_examine, compute_score, reward_fn_key):
+                pass
+
+            def __call__(self, data, return_dict=False):
+                rewards = torch.zeros_like(data.batch["responses"], dtype=torch.float32)
+                rewards[:, 0] = 3
+                return rewards
+        """,
+    )
+    (row,) = job.run(
+        f"plugins={plugin}", "reward_model.reward_manager=by_function_alone", "trainer.total_training_steps=1"
+    )
+    assert row["critic/score/mean"] == 3
+
+
 def test_some_failed_rewards_are_left_out_counted_and_shown(job, capsys):
     reward = job.write("flaky.py", "def compute_score(extra_info, **_):\n    return 5 / min(extra_info['index'], 1)")
     row = job.run(f"custom_reward_function.path={reward}", "data.train_batch_size=6")[0]

@@ -20,6 +20,7 @@ from typing import Any
 from hpo.engines.external.launch import Launch
 from hpo.engines.external.log_excerpt import with_causes
 from hpo.errors import WorkerError
+from hpo.subprocesses import describe_status
 
 _LOG_BYTES = 200_000
 
@@ -78,8 +79,7 @@ class ServerProcess:
                 future = self._waiting.pop(number)
                 future.set_exception(self._with_log(error)) if error else future.set_result(result)
         self._kill()
-        status = self._process.wait()
-        ending = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        ending = describe_status(self._process.wait())
         with self._sending:
             self._failure = self._with_log(WorkerError(f"The {self._name} engine's process {ending}."))
             self._connection.close()

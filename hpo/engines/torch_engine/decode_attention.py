@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from hpo.config.gpus import AMPERE
+from hpo.attention.kernels import precise_product
 from hpo.engines.torch_engine.kv_cache import KVPages
 from hpo.engines.torch_engine.page_tree import Reads
 from hpo.recurrent.sequences import upload
@@ -140,13 +140,6 @@ def attend_by_products(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float, softcap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Attend by plain matrix products. With so few queries, the scores are small and need no fused kernel."""
-    # The scores are float32, because some models' are in the hundreds, where bfloat16 cannot tell them apart.
-    left, right = queries.flatten(0, 1), keys.flatten(0, 1).mT
-    # Before Ampere, torch has no product of bfloat16 matrices with a result in float32.
-    if queries.is_cuda and queries.itemsize == 2 and torch.cuda.get_device_capability(queries.device) >= AMPERE:
-        products = torch.bmm(left, right, out_dtype=torch.float32)
-    else:
-        products = torch.bmm(left.float(), right.float())
-    scores = products.unflatten(0, queries.shape[:2])
+    scores = precise_product(queries.flatten(0, 1), keys.flatten(0, 1).mT).unflatten(0, queries.shape[:2])
     scores = (scores.mul_(scale / softcap).tanh_().mul_(softcap) if softcap else scores.mul_(scale)).add_(bias)
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)

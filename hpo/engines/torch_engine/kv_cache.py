@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpo.config.worker_schema import RolloutConfig
-from hpo.families.adapter import FAMILIES
+from hpo.families.adapter import FAMILIES, family_of
 from hpo.families.parts import Heads
 from hpo.models.loading import head_sizes
 from hpo.plan.budgets import CPU_CACHE_GIB, GIB
@@ -36,20 +36,17 @@ class KVShape:
         """Return the shape that the model's adapter states. Without one, every layer is taken to be attention."""
         config, dtype = model.config.get_text_config(), model.dtype
         numbers = range(config.num_hidden_layers)
-        if (adapter := FAMILIES.find(config.model_type)) is None:
+        if FAMILIES.find(config.model_type) is None:
             by_layer = (
                 config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(numbers)
             )
             sizes = (head_sizes(by_layer[layer]) for layer in numbers)
             return cls(tuple(Heads(queries, keys, size, size) for queries, keys, size in sizes), dtype, model.device)
-        stored = config.to_dict()
-        family = adapter(
-            {alias: stored[name] for alias, name in config.attribute_map.items() if name in stored} | stored
-        )
+        family = family_of(config)
         layers = tuple(map(family.heads, numbers))
         mixers = [family.mixer(layer) for layer in numbers if layers[layer] is None]
         state_bytes = sum(mixer.state * torch.float32.itemsize + mixer.tail * dtype.itemsize for mixer in mixers)
-        return cls(layers, dtype, model.device, tuple(stored.get("layer_types") or ()), state_bytes)
+        return cls(layers, dtype, model.device, tuple(config.to_dict().get("layer_types") or ()), state_bytes)
 
     @cached_property
     def stored(self) -> dict[int, Heads]:

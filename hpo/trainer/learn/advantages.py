@@ -61,8 +61,8 @@ class Advantages:
         batch.token_level_rewards = rewards
         if self._compares_samples:
             # A sample whose siblings all failed has nothing to be better than. Its raw score is no advantage.
-            sizes, pairs = Counter(episodes.first(Batch.uid)), zip(batch.uid, rewards, strict=True)
-            rewards = object_column(row if sizes[uid] > 1 else np.zeros_like(row) for uid, row in pairs)
+            lone, pairs = _lone_groups(episodes), zip(batch.uid, rewards, strict=True)
+            rewards = object_column(np.zeros_like(row) if uid in lone else row for uid, row in pairs)
         view = view_for(self._estimator, episodes)
         if self._traits.sees_gaps:
             view.leave_gaps()
@@ -82,8 +82,8 @@ class Advantages:
     def _reward_parts(self, episodes: Episodes) -> Tensor:
         parts = np.stack([episodes.first(reward_part_column(name)) for name in self._config.gdpo_reward_keys], axis=1)
         if self._compares_samples:  # As with the score, a sample whose siblings all failed has no advantage.
-            sizes = Counter(uids := episodes.first(Batch.uid))
-            parts[[sizes[uid] == 1 for uid in uids]] = 0
+            lone = _lone_groups(episodes)
+            parts[[uid in lone for uid in episodes.first(Batch.uid)]] = 0
         return torch.from_numpy(parts)
 
     def _estimate(self, batch: Batch, view: Padded, arguments: dict[str, Any]) -> Estimate:
@@ -120,3 +120,7 @@ class Advantages:
         arguments = {name: value for name, value in arguments.items() if takes(self._estimator, name)}
         declared = {column: seen(column) for column in (*self._traits.columns, *self._traits.numbers)}
         return self._estimator(**arguments | declared | self._own_parameters)
+
+
+def _lone_groups(episodes: Episodes) -> set[Any]:
+    return {uid for uid, size in Counter(episodes.first(Batch.uid)).items() if size == 1}

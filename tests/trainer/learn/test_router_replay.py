@@ -214,16 +214,26 @@ def test_a_job_with_r2_trains_other_weights(job, model_folder):
         ("mixtral", [R2, "data.train_batch_size=8"], "(R2): a batch's one update"),
         ("mixtral", [R2, *TWO_UPDATES], "chosen in the old log-probs' pass"),
         ("mixtral", [R3, f"{ROLLOUT}.name=sglang", "trainer.device=cpu"], "SGLang reports them only on a GPU"),
+    ],
+)
+def test_a_dry_run_says_what_replay_does(capsys, model_folder, model, settings, line):
+    run_ppo(quick_config([f"{MODEL}.path={model_folder(model)}", "trainer.dry_run=true", *settings]))
+    plan = capsys.readouterr().out
+    assert line in plan and "is dense" not in plan
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "line"),
+    [
         ("mixtral", [R3, f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.enable_prefix_caching=false"], "vLLM reports them only"),
         ("llama", [R2], "mode=R2 needs a mixture of experts"),
         ("gemma4_text", [R3], "mode=R3 needs a mixture of experts"),
         ("gpt2", [R3], "mode=R3 needs a mixture of experts"),
     ],
 )
-def test_a_dry_run_says_what_replay_does(capsys, model_folder, model, settings, line):
-    run_ppo(quick_config([f"{MODEL}.path={model_folder(model)}", "trainer.dry_run=true", *settings]))
-    plan = capsys.readouterr().out
-    assert line in plan and ("is dense" in plan) == (model != "mixtral")
+def test_a_dry_run_fails_where_no_machine_could_replay(model_folder, model, settings, line):
+    with pytest.raises(ConfigError, match=line):
+        run_ppo(quick_config([f"{MODEL}.path={model_folder(model)}", "trainer.dry_run=true", *settings]))
 
 
 def test_verls_spellings_choose_the_mode():
