@@ -97,7 +97,8 @@ def workers(outputs: tuple[str, ...], own_seconds: list[float]) -> Mock:
             cloudpickle.dumps(part)
             start, rows = time.perf_counter(), part.non_tensor_batch["response_ids"]
             columns = {name: object_column(np.full(len(row), -1, np.float32) for row in rows) for name in outputs}
-            result = DataProto(non_tensor_batch=columns, meta_info={"step": {}, "shares": {}, "tokens": 0})
+            report = {"step": {}, "shares": {}, "tokens": 0, "extremes": []}
+            result = DataProto(non_tensor_batch=columns, meta_info=report)
             pickled = cloudpickle.dumps(result)
             own_seconds.append(time.perf_counter() - start)
             results.append(pickle.loads(pickled))

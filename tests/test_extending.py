@@ -93,7 +93,7 @@ def test_a_plug_in_with_the_traits_of_a_built_in_part_runs_as_that_does(job, by_
 def test_what_a_plug_in_cannot_get_is_refused_at_the_start(job, by_traits):
     with pytest.raises(ConfigError, match="no column called 'nonsense'"):
         job.run(by_traits, "algorithm.adv_estimator=needs_nonsense")
-    with pytest.raises(ConfigError, match="own_remax is registered with needs_critic=False"):
+    with pytest.raises(ConfigError, match="own_remax takes no `values`"):
         job.run(by_traits, "algorithm.adv_estimator=own_remax", "critic.enable=true")
     assert not (job.folder / "run").exists()
 

@@ -144,10 +144,11 @@ def compute_optimal_token_baseline_advantage(
     old_log_probs: Tensor,
     sum_pi_squared: Tensor,
     rollout_is_weights: Tensor | None = None,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """Subtract at each place the group's mean reward to go, weighted by each row's gradient energy so far."""
     energy = _gradient_energy(old_log_probs, sum_pi_squared, rollout_is_weights)
-    return token_baseline_advantages(token_level_rewards, energy, response_mask.bool(), index)
+    return token_baseline_advantages(token_level_rewards, energy, response_mask.bool(), index, episode_ends, True)
 
 
 @register_adv_est(AdvantageEstimator.TIR_OPTIMAL_TOKEN_BASELINE)
@@ -158,13 +159,11 @@ def compute_multi_turn_optimal_token_baseline_advantage(
     old_log_probs: Tensor,
     sum_pi_squared: Tensor,
     rollout_is_weights: Tensor | None = None,
+    episode_ends: Tensor | None = None,
 ) -> Estimate:
     """Do the same with the rows lined up by their sampled tokens, so that observations take up no places."""
-    order = response_mask.bool().long().argsort(dim=1, descending=True, stable=True)
     energy = _gradient_energy(old_log_probs, sum_pi_squared, rollout_is_weights)
-    rewards, energy, mask = (each.gather(1, order) for each in (token_level_rewards, energy, response_mask.bool()))
-    advantages, returns = token_baseline_advantages(rewards, energy, mask, index)
-    return advantages.scatter(1, order, advantages), returns.scatter(1, order, returns)
+    return token_baseline_advantages(token_level_rewards, energy, response_mask.bool(), index, episode_ends, False)
 
 
 def _gradient_energy(log_probs: Tensor, sum_pi_squared: Tensor, weights: Tensor | None) -> Tensor:

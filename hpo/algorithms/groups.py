@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 
+def group_numbers(index: Iterable[Hashable], device: torch.device) -> Tensor:
+    numbers: dict[Hashable, int] = {}
+    names = index.tolist() if isinstance(index, Tensor) else index
+    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names], device=device)
+
+
 class Groups:
     """Reductions over each group of rows that share a prompt. Every row gets its group's result."""
 
     def __init__(self, index: Iterable[Hashable], rewards: Tensor) -> None:
-        numbers: dict[Hashable, int] = {}
-        names = index.tolist() if isinstance(index, Tensor) else index
-        self.number = torch.tensor([numbers.setdefault(name, len(numbers)) for name in names], device=rewards.device)
+        self.number = group_numbers(index, rewards.device)
         self.scores = rewards.double().sum(-1)
         self.size = self.reduce(torch.ones_like(self.scores))
 

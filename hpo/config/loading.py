@@ -158,7 +158,9 @@ def _place_others(others: dict[str, Any], values: dict[str, Any], dialect: Diale
     for name, value in others.items():
         if name in verl_aliases.OPTIONAL_GROUPS and not value:
             continue
-        if refusal := verl_aliases.refusal(name):
+        if value is True and name in verl_aliases.SWITCHES:
+            values[verl_aliases.SWITCHES[name]] = True
+        elif refusal := verl_aliases.refusal(name):
             problems += [] if value in refusal.harmless else [f"{name} is not supported: {refusal.reason}."]
         elif verl_aliases.why_unused(name):
             values["unused_keys"] = [*(values.get("unused_keys") or ()), name]

@@ -89,7 +89,11 @@ REFUSED = (
     Refusal(NO_MEGATRON, _each(_ROLES, "megatron")),
     Refusal(NO_MEGATRON, ("model_engine",), ("dp",)),
     Refusal(NO_VIDEO, ("data.video_key", "data.audio_key"), (None, False, "videos", "audios")),
-    Refusal("hpo has torch's profiler alone. Set the tool to torch", _each(_PROFILERS, "tool"), (None, False, "torch")),
+    Refusal(
+        "hpo has torch's profiler alone. Set the tool to torch, and for memory add it to trainer.profile_contents",
+        _each(_PROFILERS, "tool"),
+        (None, False, "torch"),
+    ),
     Refusal("run that command yourself, after the job", _each(_PROFILERS, "finish_hook_cmd")),
     Refusal("its keys are param_dtype, reduce_dtype and buffer_dtype", _each(_FSDP, "mixed_precision"), (None,)),
     Refusal("quantise the exported model, since hpo trains none", _each((_ACTOR, *_FSDP, _ROLLOUT), "qat.enable")),
@@ -200,6 +204,11 @@ UNUSED = {
         *("transfer_queue", "trainer.use_v1", "trainer.v1"),
         "algorithm.filter_groups.max_inflight_gen_batches",
     ),
+}
+# A key on the left is another switch for the same feature. If it is true, it wins over the key on the right.
+SWITCHES = {
+    f"{_ACTOR}.fsdp_config.turbo_config.memory.recompute": f"{_MODEL}.enable_gradient_checkpointing",
+    "critic.fsdp_config.turbo_config.memory.recompute": "critic.model.enable_gradient_checkpointing",
 }
 _OTHER_TRACKERS = "hpo logs to the console, wandb, TensorBoard, MLflow and SwanLab, and always to metrics.jsonl"
 # Indexed by the last part of the dotted key.

@@ -283,6 +283,9 @@ def _warnings(config: Config, layout: Layout, model: dict[str, Any] | None) -> I
         yield "Stale samples are trained as if they were fresh. See algorithm.rollout_correction."
     if corrects and reports_truncated_log_probs(layout.engine, rollout):
         yield "The engine's log-probs are after top-k and top-p, so rollout correction's weights come out too low."
+    ranks, workers = rollout.tensor_model_parallel_size, layout.engine_pool.workers_per_node
+    if layout.engine in EXTERNAL_ENGINE_NAMES and workers > 1 and workers % ranks:
+        yield f"On GPUs this job is refused, since tensor parallel size {ranks} does not divide a node's {workers}."
     if any("\\n" in text for text in rollout.stop):
         yield "A stop string holds a backslash and an n. For a newline, use a YAML file or the shell's $'\\n'."
     if config.trainer.max_restarts and config.trainer.save_freq <= 0:
@@ -303,9 +306,11 @@ def _not_checked(config: Config, model: dict[str, Any] | None) -> Iterator[str]:
         yield "Whether each teacher has the actor's tokens."
     if model is None:
         yield "Whether this model takes the fast paths: its config is not on this machine."
-        yield f"Whether it can take images, if the rows have any. These families can: {', '.join(VISIONS.names())}."
     elif config.plugins and not FAMILIES.find(model.get("model_type")):
         yield "Whether the plug-ins register this model's family, which would turn the fast paths on."
+    if model is None or config.data.custom_cls.path:  # A dry run does not read such a class's rows.
+        families = ", ".join(VISIONS.names())
+        yield f"Whether the model can take images, if the rows have any. These families can: {families}."
     if cluster_address(config):
         yield "The Ray cluster, whose GPUs decide trainer.device=auto and trainer.n_gpus_per_node=null."
     for problem in unknown_parts(config):

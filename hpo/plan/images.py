@@ -63,10 +63,11 @@ def image_obstacles(config: Config, engine: str) -> Iterator[str]:
 
 def describe_images(config: Config, use: ImageUse | None) -> Iterator[str]:
     if use:
-        tokens = "" if use.most_tokens is None else f", which take up to {use.most_tokens:,} tokens"
+        tokens = "a share" if use.most_tokens is None else f"up to {use.most_tokens:,} tokens"
+        images = f"{use.most_images:,} images, which take" if use.most_images > 1 else "1 image, which takes"
         yield (
-            f"Among the first {use.rows:,} rows, a prompt has up to {use.most_images:,} image"
-            f"{'s' * (use.most_images > 1)}{tokens} of data.max_prompt_length={config.data.max_prompt_length:,}."
+            f"Among the first {use.rows:,} rows, a prompt has up to {images} {tokens} of "
+            f"data.max_prompt_length={config.data.max_prompt_length:,}."
         )
         if (use.most_tokens or 0) >= config.data.max_prompt_length:
             yield "That leaves no room. Raise the limit, or shrink the images by data.mm_processor_kwargs."

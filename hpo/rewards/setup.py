@@ -17,6 +17,7 @@ from hpo.rewards.functions import FunctionSource, RewardFunction, held_function
 from hpo.rewards.in_processes import FunctionInProcesses
 from hpo.rewards.managers import AbstractRewardManager, get_reward_manager_cls
 from hpo.rewards.managers.abstract import only_calls_function
+from hpo.rewards.managers.gdpo import GDPORewardManager
 from hpo.rewards.managers.per_sample import PerSampleManager
 from hpo.rewards.on_event_loop import FunctionOnEventLoop
 from hpo.rewards.scorers import exact_match, programs, scorer_for
@@ -84,6 +85,8 @@ def build_reward_manager(config: Config, tokenizer: Any, function: RewardFunctio
     if hasattr(manager_class, "run_single") and "__call__" not in dir(manager_class):
         with as_config_error(f"Building the {name} reward manager"):
             return PerSampleManager(manager_class, config, tokenizer, function)
+    if manager_class is GDPORewardManager:
+        arguments["experiment_name"] = config.trainer.experiment_name
     takes, buffer = inspect.signature(manager_class).parameters, config.reward_model.overlong_buffer
     if "overlong_buffer_cfg" in takes:
         arguments["overlong_buffer_cfg"] = _Settings(asdict(buffer))

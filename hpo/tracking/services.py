@@ -19,7 +19,7 @@ from hpo.tracking.terminal import warn
 
 
 @contextmanager
-def command_line_without_secrets() -> Iterator[None]:
+def _command_line_without_secrets() -> Iterator[None]:
     """Redact `sys.argv` for the block, since a tracker records it when it starts."""
     arguments, sys.argv = sys.argv, arguments_without_secrets(sys.argv)
     try:
@@ -71,7 +71,7 @@ class WandbLogger(Service):
             dir=os.environ.get("WANDB_DIR") or run.folder,
             id=run_id,
         )
-        with command_line_without_secrets():
+        with _command_line_without_secrets():
             try:
                 self._run = init(resume="allow" if run_id else None)
             except Exception as error:

@@ -6,7 +6,6 @@ from typing import Any
 from hpo.config.saving import without_secrets
 from hpo.errors import import_extra
 from hpo.tracking.logger import Metrics, RunInfo, Service
-from hpo.tracking.services import command_line_without_secrets
 
 
 class SwanLabLogger(Service):
@@ -16,14 +15,15 @@ class SwanLabLogger(Service):
         self._swanlab, self._info = import_extra("swanlab", "swanlab", "trainer.logger=swanlab"), run
 
     def start(self) -> None:
-        config = self._info.config
-        with command_line_without_secrets():
-            self._swanlab.init(
-                project=config.trainer.project_name,
-                experiment_name=config.trainer.experiment_name,
-                config=without_secrets(config),
-                logdir=os.environ.get("SWANLAB_LOG_DIR") or str(self._info.folder / "swanlog"),
-            )
+        config, settings = self._info.config, self._swanlab.Settings
+        self._swanlab.init(
+            project=config.trainer.project_name,
+            name=config.trainer.experiment_name,
+            config=without_secrets(config),
+            log_dir=os.environ.get("SWANLAB_LOG_DIR") or str(self._info.folder / "swanlog"),
+            # That probe reads the command line from /proc, where its secrets cannot be removed.
+            settings=settings(probe=settings.Probe(runtime=False)),
+        )
 
     def log(self, step: int, metrics: Metrics) -> None:
         self._swanlab.log(metrics, step=step)
@@ -35,9 +35,4 @@ class SwanLabLogger(Service):
         self._swanlab.log({"val/generations": texts}, step=step)
 
     def close(self, failed: bool) -> None:
-        if failed:  # Older versions take a member of an enum for the state.
-            self._swanlab.finish(
-                getattr(getattr(self._swanlab, "State", None), "CRASHED", "crashed"), "The run failed."
-            )
-        else:
-            self._swanlab.finish()
+        self._swanlab.finish(*(("crashed", "The run failed.") if failed else ()))

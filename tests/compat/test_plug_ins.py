@@ -215,3 +215,10 @@ def test_a_data_set_class_makes_the_rows(job):
     assert truths(job.folder, 1) == [5, 4] and "SoQuestion 5" in read_jsonl(job.folder / "1.jsonl")[0]["input"]
     with pytest.raises(DataError, match="OnlyIds, item 0 has only token ids"):
         run(job, *settings, "data.custom_cls.name=OnlyIds")
+
+
+def test_the_gdpo_manager_tells_the_function_the_runs_name(job):
+    file = job.write("named.py", "def compute_score(extra_info, **_):\n    return len(extra_info['experiment_name'])")
+    settings = [f"custom_reward_function.path={file}", "custom_reward_function.name=compute_score"]
+    metrics = job.run(*settings, "reward_model.reward_manager=gdpo", "trainer.experiment_name=qwen3")
+    assert [row["critic/score/mean"] for row in metrics] == [5, 5]

@@ -69,7 +69,7 @@ def test_other_spellings_reach_the_real_key():
         (f"{ACTOR}.optim.lr=nan", "is not a number"),
         ("data.truncation=lef", "Did you mean left?"),
         ("algorithm.adv_estimator=grop", "Did you mean grpo?"),
-        ("trainer.logger=[console,mlflow]", "trainer.logger=mlflow is not supported: hpo logs to the console"),
+        ("trainer.logger=[console,clearml]", "trainer.logger=clearml is not supported: hpo logs to the console"),
         ("trainer.seed=1,2", "several values"),
         ("trainer.seed", "Cannot read 'trainer.seed' as key=value"),
         ("trainer.seed=${nowhere}", "nowhere"),

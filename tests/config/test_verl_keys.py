@@ -98,7 +98,7 @@ HINTS = {
     "reward_model.rollout": """name=vllm tensor_model_parallel_size=1 gpu_memory_utilization=0.8 prompt_length=9
         response_length=9""",
     "trainer": "balance_batch=false use_legacy_worker_impl=disable use_v1=false v1.sampler.max_off_policy_threshold=2",
-    f"{ACTOR}.fsdp_config": "turbo_config.memory.recompute=true mixed_precision.buffer_dtype=fp32 seed=1 qat.mode=w4a4",
+    f"{ACTOR}.fsdp_config": "turbo_config.model.fused=true mixed_precision.buffer_dtype=fp32 seed=1 qat.mode=w4a4",
     f"{ROLLOUT}.profiler": "enable=true ranks=[0] tool_config.torch.discrete=true",
     "transfer_queue": "enable=true",
 }
@@ -290,3 +290,10 @@ def test_a_null_that_says_nothing_is_accepted_and_one_that_cannot_hold_is_refuse
     assert load_config(["reward.reward_model.model.input_tokenizer=null"]).reward_model.model.input_tokenizer is None
     with pytest.raises(ConfigError, match="timeout=None has the wrong type"):
         load_config(["reward_model.timeout=null"])
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_turbos_recomputation_is_gradient_checkpointing(recomputes):
+    turbo = f"+{ACTOR}.fsdp_config.turbo_config.memory.recompute={recomputes}"
+    config = load_config([turbo, f"{MODEL}.enable_gradient_checkpointing=false"])
+    assert config.actor_rollout_ref.model.enable_gradient_checkpointing is recomputes

@@ -122,8 +122,7 @@ def test_the_plan_counts_image_tokens_and_says_what_would_stop(job, vision_folde
     plan = dry_run(job, capsys, *settings)
     assert "up to 2 images, which take up to 12 tokens of data.max_prompt_length=100" in plan
     assert "The vision tower trains" in plan and "would stop" not in plan
-    with pytest.raises(ConfigError, match="leaves no room"):
-        dry_run(job, capsys, *settings, "data.max_prompt_length=12")
+    assert "leaves no room" in dry_run(job, capsys, *settings, "data.max_prompt_length=12")
     with pytest.raises(ConfigError, match="cannot show images to"):
         dry_run(job, capsys, *image_settings(job, model_folder()))
     capsys.readouterr()
@@ -136,7 +135,7 @@ def test_a_dry_run_refuses_video_and_audio(job, capsys):
     file = write_jsonl(job.folder / "clips.jsonl", [{"prompt": "<video>What?", "videos": ["a.mp4"]}])
     with pytest.raises(DataError, match=r"clips.jsonl, line 1: it has videos.*frames as images"):
         dry_run(job, capsys, f"data.train_files={file}")
-    for key in ("data.video_key=videos", "data.audio_key=audios"):
+    for key in ("data.video_key=clips", "data.audio_key=sounds"):
         with pytest.raises(SystemExit):
             main([key, "trainer.dry_run=true"])
         assert "frames as images" in capsys.readouterr().err

@@ -59,7 +59,7 @@ def test_a_yaml_file_in_verls_layout(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "messages"),
     [
-        ("optim.lrr=1 data.custom_cls.path=d.py", ["Unknown key optim.lrr. Did you mean optim.lr", "rows to a file"]),
+        ("optim.lrr=1 data.video_key=clips", ["Unknown key optim.lrr. Did you mean optim.lr", "frames as images"]),
         ("engine=megatron", ["FSDP2"]),
         ("optim.lr=-1 data.max_prompt_length=9 algorithm.gamma=0", ["^optim.lr=-1", "max_length caps", "gamma is not"]),
     ],

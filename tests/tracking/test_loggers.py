@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hpo.config import Config
@@ -98,10 +100,11 @@ def test_mlflow_records_the_metrics_and_a_resume_keeps_its_run(tmp_path, monkeyp
 
 def test_swanlab_records_the_metrics_and_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("SWANLAB_SAVE_DIR", str(tmp_path))
-    monkeypatch.setattr("sys.argv", ["main.py", "+a.judge.api_key=not-for-swanlab", "data.prompt_key=shown"])
     config = Config()
     config.reward_model.reward_kwargs = {"api_key": "not-for-swanlab"}
     log_a_step(SwanLabLogger(RunInfo(config, tmp_path, 0, total_steps=1)), 1, failed=True)
     recorded = b"".join(path.read_bytes() for path in tmp_path.glob("swanlog/**/*") if path.is_file())
     assert b"acc/mean@1" in recorded and b"val/generations" in recorded
-    assert b"not-for-swanlab" not in recorded and b"data.prompt_key=shown" in recorded
+    assert b"not-for-swanlab" not in recorded and b"prompt_key" in recorded
+    (metadata,) = tmp_path.glob("swanlog/*/files/swanlab-metadata.json")
+    assert not json.loads(metadata.read_text()).get("runtime")  # It would hold the command line, secrets included.

@@ -229,7 +229,12 @@ SEVERAL_UPDATES = [f"{ACTOR}.ppo_epochs=3", f"{ACTOR}.optim.lr=1e-2", "critic.op
 KL_LOSS, KL_REWARD = f"{ACTOR}.use_kl_loss=true", "algorithm.use_kl_in_reward=true"
 STRONG_KL = [KL_REWARD, "algorithm.kl_ctrl.kl_coef=0.5"]
 OPTIONS = [
-    *(([], f"algorithm.adv_estimator={name}") for name in core_algos.AdvantageEstimator if name != "grpo"),
+    # gdpo needs the rewards' extras, so test_newer_algorithms.py has its case.
+    *(
+        ([], f"algorithm.adv_estimator={name}")
+        for name in core_algos.AdvantageEstimator
+        if name not in ("grpo", "gdpo")
+    ),
     *(([], f"{ACTOR}.loss_agg_mode={mode}") for mode in MODES[1:]),
     *(([], f"{ACTOR}.policy_loss.loss_mode={loss}") for loss in ("gspo", "cispo")),
     *((settings, loss) for loss, *settings in OTHER_LOSSES.values()),

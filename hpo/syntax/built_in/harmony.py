@@ -16,8 +16,9 @@ from hpo.syntax.syntax import (
     register_syntax,
 )
 
+# Its length is bounded, or a reply that repeats half a header would be read to its end from each of them.
 _HEADER = re.compile(
-    r"\s*(?=<\|(?:start|channel|message)\|>|to=)(?:[^<]|<\|(?:start|channel|constrain)\|>)*(?:<\|message\|>|\Z)"
+    r"\s*(?=<\|(?:start|channel|message)\|>|to=)(?:[^<]|<\|(?:start|channel|constrain)\|>){0,512}(?:<\|message\|>|\Z)"
 )
 _BODY_END = re.compile(r"<\|(?:end|call|return|start|channel)\|>|\Z")
 _RECIPIENT = r"(?s).*?(to=[^\s<]*)"

@@ -30,8 +30,9 @@ def uneven_batch():
             samples[-1].token_scores += samples[-1].trajectory.sampled * draw.normal(size=len(samples[-1].token_scores))
         groups.append(Group(uid, samples, scripted.sample(uid, [([1], [2])], score=draw.random())))
     columns = (batch := build_batch(groups)).non_tensor_batch
-    for name in ("values", "old_log_probs", "ref_log_prob"):
+    for name in ("values", "old_log_probs", "ref_log_prob", "sum_pi_squared"):
         columns[name] = object_column(draw.random(len(row), dtype=np.float32) for row in columns["response_ids"])
+    columns["reward/part"] = draw.random(24)[columns["episode"]]
     return batch
 
 
@@ -46,7 +47,8 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[-1])
 def test_advantages_equal_the_padded_views_and_take_no_more_room_than_the_tokens(case, monkeypatch):
-    config = quick_config([*case, f"{ROLLOUT}.n=4", "algorithm.use_kl_in_reward=true", "algorithm.gamma=0.9"])
+    reads = "algorithm.gdpo_reward_keys=[part]" if case[0].endswith("gdpo") else "algorithm.use_kl_in_reward=true"
+    config = quick_config([*case, f"{ROLLOUT}.n=4", reads, "algorithm.gamma=0.9"])
     fast, plain = uneven_batch(), uneven_batch()
     with LargestTensor() as unpadded:
         advantages.Advantages(config).add_to(fast)
@@ -57,7 +59,8 @@ def test_advantages_equal_the_padded_views_and_take_no_more_room_than_the_tokens
         ours, theirs = (np.concatenate(list(batch.non_tensor_batch[name])) for batch in (fast, plain))
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
         assert ours.dtype == np.float32 and ours.any()
-    assert (unpadded.size, padded.size) == (len(ours), 24 * 400)
+    with_gaps = len(ours) + sum(fast.observed_before) * config.algorithm.traits.sees_gaps
+    assert unpadded.size <= with_gaps < 600 and padded.size == 24 * 400
 
 
 def test_rollout_correction_takes_no_more_room_than_the_tokens():
