@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator
 
-from hpo.families.adapter import FAMILIES
+from hpo.families.adapter import FAMILIES, Family
 from hpo.families.vision import VISIONS
 
-_COLUMNS = ("`model_type`", "Windows", "Score cap", "Sinks", "Recurrent layers", "Ring attention")
+_COLUMNS = ("`model_type`", "Experts", "Windows", "Score cap", "Sinks", "Recurrent layers", "Ring attention")
 _TEXT = """# Models and their features
 
 Look up the `model_type` in your model's `config.json`. Every type on this page takes the fast path, and works with
@@ -30,7 +30,7 @@ def _language_rows() -> Iterator[tuple[str | bool, ...]]:
         family = FAMILIES.get(name)
         attention = (each in family.attention_arguments for each in ("sliding_window", "softcap", "s_aux"))
         is_recurrent = bool(family.recurrent_modules)
-        yield f"`{name}`", *attention, is_recurrent, not is_recurrent
+        yield f"`{name}`", family.experts is not Family.experts, *attention, is_recurrent, not is_recurrent
 
 
 def _image_rows() -> Iterator[tuple[str | bool, ...]]:

@@ -53,6 +53,11 @@ def test_policy_kl_entropy_and_value_terms_have_one_gradient(model_folder, pool,
     assert_same_step(Step(model_folder(), *settings, pool=pool(ranks)), alone(*EVERYTHING))
 
 
+def test_gradients_added_up_in_bf16_differ_by_its_rounding_alone(model_folder, pool, alone):
+    rounded = Step(model_folder(), f"{ACTOR}.fsdp_config.reduce_dtype=bf16", pool=pool(2))
+    assert 1e-4 < relative_error(rounded.gradient(), alone().gradient()) < 2**-7
+
+
 @pytest.mark.parametrize("term", [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.entropy_coeff=0.1"])
 def test_a_term_alone_has_one_gradient(model_folder, pool, term):
     groups = make_groups([[0] * 3] * 3)

@@ -142,6 +142,18 @@ def test_the_plan_reads_a_local_models_config(plan, model_folder):
     assert "its config is not on this machine" in plan(f"{MODEL}.path=/absent")
 
 
+def test_a_dry_run_says_that_it_has_not_seen_a_data_set_classs_images(plan, model_folder):
+    model, doubt = f"{MODEL}.path={model_folder()}", "Whether the model can take images"
+    assert doubt in plan(model, "data.custom_cls.path=rows.py", "data.custom_cls.name=Rows")
+    assert doubt not in plan(model)
+
+
+def test_a_dry_run_on_cpu_says_that_a_replica_would_span_nodes(plan):
+    settings = ["trainer.device=cpu", "trainer.nnodes=4", "trainer.n_gpus_per_node=8", f"{ROLLOUT}.name=vllm"]
+    assert "On GPUs this job is refused" in plan(*settings, f"{ROLLOUT}.tensor_model_parallel_size=16")
+    assert "On GPUs this job is refused" not in plan(*settings, f"{ROLLOUT}.tensor_model_parallel_size=4")
+
+
 def test_a_dry_run_says_that_a_plug_in_may_know_the_family(plan, model_folder):
     model, doubt = f"{MODEL}.path={model_folder('gpt2')}", "Whether the plug-ins register this model's family"
     assert doubt in plan(model, "plugins=examples/family.py") and doubt not in plan(model)

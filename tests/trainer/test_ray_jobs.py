@@ -80,8 +80,11 @@ def test_roles_on_pools_of_their_own_learn_as_colocated_ones_do(job, cluster, to
 
 def test_an_engine_on_its_own_pool_samples_as_a_colocated_one_does(job, cluster):
     job.run(name="one")
-    job.run(TWO_WORKERS, "actor_rollout_ref.hybrid_engine=false", f"{ROLLOUT}.update_weights_bucket_megabytes=0.01")
+    apart = ["actor_rollout_ref.hybrid_engine=false", f"{ROLLOUT}.update_weights_bucket_megabytes=0.01"]
+    job.run(TWO_WORKERS, *apart, "trainer.profile_steps=[2]", "trainer.profile_ranks=[1]")
     assert_same_run(job, "one", "run")
+    traced = [path.name for path in job.folder.glob("run/profile/step_2/*")]
+    assert "trainer-1.json.gz" in traced and all(name.endswith("-1.json.gz") for name in traced)
 
 
 def stalling_reward(job, step):

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from hpo.families import Experts, register_family
+from hpo.families import Family, register_family
 from hpo.families.built_in.qwen3_next import Qwen3Next
 
 
@@ -15,5 +15,4 @@ class Qwen3_5Text(Qwen3Next):
     def delta_net_projections(self, channels: int, values: int, heads: int) -> dict[str, int]:
         return {"in_proj_qkv": channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
 
-    def experts(self, layer: int) -> Experts:
-        return Experts()
+    experts = Family.experts  # It is dense.
