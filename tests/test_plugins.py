@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -20,7 +21,8 @@ def test_the_names_known_before_torch_are_those_that_get_registered():
         rollout.register_engine,
     ):
         own = [name for name, part in registry.__self__.parts.items() if part.__module__.split(".")[0] == "hpo"]
-        assert sorted(own) == sorted(registry.__self__.built_in)
+        announced = entry_points(group=registry.__self__.entry_point_group).names  # Another test may have loaded one.
+        assert sorted(set(own) - announced) == sorted(registry.__self__.built_in)
 
 
 def test_a_clash_or_an_unknown_name_is_a_value_error():

@@ -36,6 +36,8 @@ def call(name, function):
 
 
 def describe(name, value):
+    if inspect.ismodule(value) and callable(value):  # Another test has imported the alias that shares this name.
+        value = getattr(value, name.rpartition(".")[2])
     if inspect.isfunction(value) or inspect.ismethod(value):
         yield call(name, value)
     elif inspect.isclass(value):

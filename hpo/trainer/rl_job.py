@@ -37,11 +37,12 @@ class RLJob(SamplingJob):
         sampler, total_steps = self._sampler(dataset)
         validation_set = None if for_validation is None else self._dataset(for_validation, training=False)
         check_teachers(config, self._tokenizer, dataset.records, validation_set.records if validation_set else ())
+        advantages = Advantages(config)  # It checks a plug-in's arguments, so it comes before anything is written.
         directory = self._directory()
         prepare_manager(self._manager)
         self._check_shared(directory)
 
-        learner = self._learner(total_steps)
+        learner = self._learner(total_steps, advantages)
         rollout = self._rollout(learner.actor, self._scorer)
         collector = Collector(config, dataset, sampler, rollout, configured_filters(config, learner.final_rewards))
         state = self._state(directory, learner, collector)
@@ -52,13 +53,13 @@ class RLJob(SamplingJob):
         trainer = Trainer(config, *parts, self._layout.workers, directory.first_step, self._launcher.watching)
         return self._fit(trainer, directory, rollout.stop)
 
-    def _learner(self, total_steps: int) -> Learner:
+    def _learner(self, total_steps: int, advantages: Advantages) -> Learner:
         config, specs = self._config, roles_with_models(self._config)
         actor = self._role(ACTOR)
         reference = self._role(REFERENCE) if REFERENCE in specs else actor if config.needs_reference else None
         critic = self._role(CRITIC) if CRITIC in specs else None
         others = self._other_roles()
-        return Learner(config, self._passes, total_steps, actor, reference, critic, Advantages(config), others)
+        return Learner(config, self._passes, total_steps, actor, reference, critic, advantages, others)
 
     def _other_roles(self) -> dict[str, Role]:
         specs = (spec for spec in roles_with_models(self._config) if spec.name in self._passes.of_other_roles)
