@@ -59,8 +59,9 @@ def test_advantages_equal_the_padded_views_and_take_no_more_room_than_the_tokens
         ours, theirs = (np.concatenate(list(batch.non_tensor_batch[name])) for batch in (fast, plain))
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
         assert ours.dtype == np.float32 and ours.any()
-    with_gaps = len(ours) + sum(fast.observed_before) * config.algorithm.traits.sees_gaps
-    assert unpadded.size <= with_gaps < 600 and padded.size == 24 * 400
+    # gdpo's tensors have one number for each episode, and the token baseline gives observations their places.
+    sizes = {"gdpo": 24, "optimal_token_baseline": len(ours) + sum(fast.observed_before)}
+    assert (unpadded.size, padded.size) == (sizes.get(config.algorithm.adv_estimator, len(ours)), 24 * 400)
 
 
 def test_rollout_correction_takes_no_more_room_than_the_tokens():
